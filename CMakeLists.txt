@@ -1,0 +1,42 @@
+cmake_minimum_required(VERSION 3.22)
+file(STRINGS include/ropekit/ropekit.h version_line REGEX "define ROPEKIT_VERSION ")
+string(REGEX MATCH "[0-9.]+" version "${version_line}")
+project(ropekit VERSION ${version} LANGUAGES C CXX)
+
+option(ROPEKIT_CUDA "Build the CUDA kernels when nvcc is found" ON)
+option(ROPEKIT_PYTHON "Build the Python extension" OFF)
+option(ROPEKIT_TESTS "Build the C++ tests and the examples" OFF)
+option(ROPEKIT_WERROR "Treat warnings as errors" OFF)
+set(ROPEKIT_SANITIZE "" CACHE STRING "Sanitizers for host code, such as address,undefined")
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+include(cmake/Toolchains.cmake)
+
+# One set of objects serves the shared library, the Python extension and the tests.
+add_library(ropekit_objects OBJECT)
+target_include_directories(ropekit_objects PUBLIC include src)
+target_link_libraries(ropekit_objects PUBLIC ropekit_flags)
+foreach(part IN ITEMS core frequencies cpu cuda api compat)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/src/${part}/sources.cmake)
+    include(src/${part}/sources.cmake)
+  endif()
+endforeach()
+
+add_library(ropekit SHARED)
+add_library(ropekit::ropekit ALIAS ropekit)
+target_link_libraries(ropekit PRIVATE ropekit_objects)
+target_include_directories(ropekit PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                                          $<INSTALL_INTERFACE:include>)
+target_compile_features(ropekit INTERFACE cxx_std_20)
+target_link_options(ropekit PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
+set_target_properties(ropekit PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+
+if(ROPEKIT_PYTHON)
+  add_subdirectory(src/bindings)
+endif()
+if(ROPEKIT_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()
