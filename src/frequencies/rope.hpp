@@ -2,12 +2,20 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "core/rotation.hpp"
+#include "frequencies/settings.hpp"
 
 struct ropekit_rope {
+  explicit ropekit_rope(ropekit::frequencies::Settings given);
+
+  ropekit::frequencies::Settings settings;  // completed
+  std::vector<int32_t> axes;
   ropekit::core::Geometry geometry;
   ropekit::core::Spectrum short_context;
+  int64_t short_context_length;                         // 0 where the length never matters
+  std::optional<ropekit::core::Spectrum> long_context;  // where all longer sequences share one
 
   // The frequencies of a call on a sequence of `seq_len` tokens, where 0 means "not given". Those
   // that have to be computed for this length are written to `scratch`.

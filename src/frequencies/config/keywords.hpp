@@ -1,0 +1,29 @@
+// Settings as a JSON object, spelled like the keywords of Python's Rope. Overrides, the Python
+// constructor and the stored form of a rope all use this spelling.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "frequencies/config/json.hpp"
+#include "frequencies/settings.hpp"
+
+namespace ropekit::frequencies {
+
+// The largest whole number that every JSON reader holds exactly.
+inline constexpr int64_t kMaxLength = int64_t{1} << 53;
+
+// Reads the keys that `type` uses from a dict in transformers' spelling, and leaves the others.
+Scaling read_scaling(const Field& dict, int32_t type);
+bool is_scaling_key(std::string_view key);
+
+// The channels that a fraction such as partial_rotary_factor rotates, rounded as transformers does.
+int64_t rotated_channels(const Field& fraction, int64_t head_dim);
+
+// Replaces the settings that `keywords` names, and refuses any other key.
+void apply_keywords(const Field& keywords, Settings& settings);
+
+// The stored form: keywords and a format version. Every later release must read it.
+Settings settings_from_spec(std::string_view spec);
+
+}  // namespace ropekit::frequencies
