@@ -74,11 +74,11 @@ class RopeSettings:
         blocks: int = 1,
     ) -> None:
         # The default gives way to inv_freq, and to a rope_theta inside the scaling.
-        given_theta = {} if theta is _DEFAULT_THETA else {"theta": theta}
+        unused = theta is _DEFAULT_THETA or (inv_freq is not None and theta == _DEFAULT_THETA)
         spec = _keywords_json(
             format=_SPEC_FORMAT,
             head_dim=head_dim,
-            **given_theta,
+            **({} if unused else {"theta": theta}),
             scaling=scaling,
             inv_freq=inv_freq,
             axes=axes,
