@@ -1,0 +1,195 @@
+"""The one list of cases, shared by the benchmark and the tests."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any, Literal
+
+DECODE_TOKENS = 128  # up to here, each token belongs to a sequence of its own
+PAGE_SIZE = 16
+EPS = 1e-6
+SCALAR = 1.5
+
+
+@dataclass(frozen=True)
+class Case:
+    """A piece of work. The defaults are Qwen3-235B's heads, rotated in place."""
+
+    name: str
+    group: str
+    device: Literal["cuda", "cpu"]
+    tokens: int
+    op: Literal["rope", "train", "muls", "model", "diagnose"] = "rope"
+    q_heads: int = 64
+    k_heads: int = 4
+    head_dim: int = 128
+    k_head_dim: int | None = None
+    rotary_dim: int | None = None
+    rotary_offset: int = 0
+    dtype: Literal["bfloat16", "float16", "float32"] = "bfloat16"
+    pairing: Literal["half", "interleaved"] = "half"
+    memory: Literal["dense", "qkv", "bhsd"] = "dense"
+    output: Literal["inplace", "given", "fresh"] = "inplace"
+    adjoint: bool = False
+    theta: float = 1e6
+    yarn: tuple[float, int] | None = None  # the factor and the original context
+    axis_widths: tuple[int, ...] = ()
+    grid: tuple[int, ...] = ()
+    sequences: int = 1
+    norm: Literal["head", "across"] | None = None
+    store: bool = False
+    adapter: str | None = None
+    layers: int = 1
+    all_threads: bool = False
+    host_time: bool = False
+    peak_memory: bool = False
+
+    @property
+    def width(self) -> int:
+        """The number of channels that rotate in each head."""
+        return self.rotary_dim or self.head_dim
+
+    @property
+    def is_decode(self) -> bool:
+        return self.tokens <= DECODE_TOKENS and self.sequences == 1 and not self.grid
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether this is one rotation, with no step before or after it."""
+        return self.op == "rope" and not self.norm and not self.store
+
+    @property
+    def traffic(self) -> int:
+        """The fewest bytes that one forward call reads and writes."""
+        channels = self.width if self.output == "inplace" else self.head_dim
+        passes_over_k = 5 if self.store else 2  # a store also writes k, and reads and writes v
+        heads = 2 * self.q_heads + passes_over_k * self.k_heads
+        return self.tokens * heads * channels * (4 if self.dtype == "float32" else 2)
+
+    def cut(self) -> "Case":
+        """The same call on a few tokens, for the tests."""
+        if self.op == "diagnose":
+            return replace(self, tokens=64)
+        if self.op == "model":
+            return replace(self, tokens=12, q_heads=2, k_heads=1, layers=1)
+        return replace(
+            self,
+            tokens=min(self.tokens, 12),
+            grid=self.grid and (2, 3, 2),
+            sequences=min(self.sequences, 4),
+        )
+
+
+def _heads(q: int, k: int, size: int) -> dict[str, Any]:
+    return {"q_heads": q, "k_heads": k, "head_dim": size}
+
+
+_LLAMA = _heads(32, 8, 128)
+_WAN = _heads(12, 12, 128) | {
+    "pairing": "interleaved",
+    "theta": 1e4,
+    "axis_widths": (44, 42, 42),
+    "grid": (21, 30, 52),
+}
+_MLA = _heads(128, 1, 192) | {
+    "k_head_dim": 576,
+    "rotary_dim": 64,
+    "rotary_offset": -64,
+    "pairing": "interleaved",
+}
+_FUSED: dict[str, Any] = {"memory": "qkv", "norm": "head", "store": True}
+_TRAIN: dict[str, Any] = {"op": "train", "output": "fresh", "peak_memory": True}
+_MULS: dict[str, Any] = {"op": "muls", "output": "given", "k_heads": 0}
+_ADAPTERS = ("aiter", "cambricon", "ascend")
+
+
+def _gpu_cases() -> Iterator[Case]:
+    def case(group: str, name: str, tokens: int, **fields: Any) -> Case:
+        return Case(f"{name}-{tokens}", group, "cuda", tokens, **fields)
+
+    for tokens in (1, 16, 128):
+        yield case("decode", "qwen3", tokens)
+    yield case("decode", "llama3", 3, **_LLAMA)
+    yield case("decode", "qwen2", 37, **_heads(28, 4, 128))
+    yield case("decode", "smollm2", 100, **_heads(9, 3, 64))
+
+    for tokens in (1024, 4096, 16384):
+        yield case("prefill", "qwen3", tokens, peak_memory=True)
+    yield case("prefill", "llama3", 8192, **_LLAMA)
+    yield case("prefill", "llama3-qkv", 8192, **_LLAMA, memory="qkv")
+    yield case("prefill", "smollm2", 16384, **_heads(9, 3, 64))
+    yield case("prefill", "phi3", 8192, **_heads(32, 32, 96))
+    yield case("prefill", "phi2", 8192, **_heads(32, 32, 80), rotary_dim=32)
+    yield case("prefill", "qwenvl-vision", 16384, **_heads(16, 16, 80))
+    yield case("prefill", "qwen3-next", 16384, **_heads(16, 2, 256), rotary_dim=64)
+    yield case("prefill", "mla", 4096, **_MLA)
+    yield case("prefill", "wan", 32760, **_WAN)
+
+    yield case("variants", "bhsd", 4096, memory="bhsd")
+    yield case("variants", "interleaved", 4096, pairing="interleaved")
+    yield case("variants", "float16", 4096, dtype="float16")
+    yield case("variants", "float32", 4096, dtype="float32")
+    yield case("variants", "out-of-place", 4096, output="fresh")
+    yield case("variants", "backward", 4096, adjoint=True)
+    yield case("variants", "backward", 16, adjoint=True)
+    yield case("variants", "yarn", 4096, yarn=(4.0, 32768))
+
+    for size in (72, 88, 104, 256):
+        yield case("untuned", f"head{size}", 12000, **_heads(16, 16, size))
+    yield case("untuned", "qwen2", 1500, **_heads(28, 4, 128))
+    yield case("untuned", "qwen2", 12345, **_heads(28, 4, 128))
+    yield case("untuned", "phi4", 5003, **_heads(40, 10, 128))
+    yield case("untuned", "falcon", 9001, **_heads(71, 1, 64))
+
+    yield case("long", "qwen3", 40960, peak_memory=True)
+    yield case("long", "one-sequence", 65536, **_LLAMA)
+    yield case("long", "packed", 65536, **_LLAMA, sequences=2401)
+
+    for tokens in (16, 8192):
+        yield case("fused", "norm-store", tokens, **_FUSED, peak_memory=True)
+        yield case("fused", "norm-store-8kv", tokens, **_FUSED, k_heads=8)
+        yield case("fused", "store", tokens, **_LLAMA, memory="qkv", store=True)
+    yield case("fused", "norm", 8192, memory="qkv", norm="head")
+    yield case("fused", "wan-norm", 32760, **_WAN, memory="qkv", norm="across")
+
+    yield case("training", "train", 8192, **_TRAIN, **_LLAMA)
+    yield case("training", "train-norm", 8192, **_TRAIN, norm="head")
+    yield case("training", "train-wan-norm", 32760, **_TRAIN, **_WAN, norm="across")
+    yield case("training", "model-step", 4096, op="model", **_LLAMA, layers=4, peak_memory=True)
+
+    for adapter in _ADAPTERS:
+        yield case("adapters", adapter, 4096, adapter=adapter)
+    yield case("adapters", "94-layers", 1, adapter="ascend-fused", layers=94, host_time=True)
+    for dtype in ("float32", "bfloat16"):
+        yield case("adapters", f"muls-{dtype}", 8192, **_MULS, dtype=dtype)
+
+    yield case("host", "host", 1, host_time=True)
+    yield case("host", "host-out-of-place", 1, output="fresh", host_time=True)
+
+
+def _cpu_cases() -> Iterator[Case]:
+    def case(group: str, name: str, tokens: int, threaded: bool = False, **fields: Any) -> Case:
+        name = f"{name}-{tokens}-threads" if threaded else f"{name}-{tokens}"
+        return Case(name, group, "cpu", tokens, all_threads=threaded, **fields)
+
+    sizes = list(product((1, 64, 4096), ("float32", "float16", "bfloat16"), (False, True)))
+    for tokens, dtype, threaded in sizes:
+        yield case("in-place", dtype, tokens, threaded, dtype=dtype)
+    for tokens, dtype, threaded in sizes:
+        yield case("out-of-place", f"out-{dtype}", tokens, threaded, dtype=dtype, output="given")
+    for tokens in (4096, 40960):
+        yield case("long", "llama3", tokens, **_LLAMA, peak_memory=True)
+    for tokens, threaded in ((16, False), (4096, False), (4096, True)):
+        yield case("fused", "norm-store", tokens, threaded, **_FUSED)
+    for adapter in _ADAPTERS:
+        yield case("adapters", adapter, 4096, adapter=adapter)
+    for dtype in ("float32", "bfloat16"):
+        yield case("adapters", f"muls-{dtype}", 4096, **_MULS, dtype=dtype)
+    yield case("diagnosis", "diagnose-1gb", 65536, op="diagnose", k_heads=0, peak_memory=True)
+
+
+CASES = (*_gpu_cases(), *_cpu_cases())
+
+
+def cases_on(device: str) -> dict[str, Case]:
+    return {case.name: case for case in CASES if case.device == device}

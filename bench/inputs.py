@@ -1,0 +1,129 @@
+"""A case's random tensors, made on the device and in every form that an implementation wants."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from bench.angles import cos_and_sin
+from bench.cases import PAGE_SIZE, Case
+
+_DECODE_CONTEXT = 4096
+
+Pair = tuple[Tensor, Tensor]
+
+
+class Step:
+    """What all layers share in one step of a model: positions, tables and cache slots."""
+
+    def __init__(self, case: Case, device: str) -> None:
+        self.case = case
+        self.device = device
+        self.dtype: torch.dtype = getattr(torch, case.dtype)
+        self._generator = torch.Generator(device).manual_seed(0)
+        self.index = torch.arange(case.tokens, device=device)
+
+    def random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, dtype=self.dtype, device=self.device, generator=self._generator)
+
+    def _shuffled(self, count: int) -> Tensor:
+        return torch.randperm(count, generator=torch.Generator().manual_seed(0))
+
+    @cached_property
+    def cu_seqlens(self) -> Tensor:
+        cuts = self._shuffled(self.case.tokens - 1)[: self.case.sequences - 1] + 1
+        bounds = [0, *sorted(cuts.tolist()), self.case.tokens]
+        return torch.tensor(bounds, dtype=torch.int32, device=self.device)
+
+    @cached_property
+    def positions(self) -> Tensor:
+        """`[tokens]`, or `[axes, tokens]`."""
+        if self.case.grid:
+            axes = (torch.arange(size) for size in self.case.grid)
+            return torch.cartesian_prod(*axes).T.contiguous().to(self.device)
+        if self.case.is_decode:
+            return self._shuffled(_DECODE_CONTEXT)[: self.case.tokens].to(self.device)
+        bounds = self.cu_seqlens.long()
+        return self.index - bounds[torch.searchsorted(bounds, self.index, right=True) - 1]
+
+    @cached_property
+    def tables(self) -> Pair:
+        """Each token's cos and sin, one per pair, in the data's type."""
+        cos, sin = cos_and_sin(self.case, self.positions)
+        return cos.to(self.dtype), sin.to(self.dtype)
+
+    @cached_property
+    def channel_tables(self) -> Pair:
+        """Each token's cos and sin, one per channel."""
+        cos, sin = self.tables
+        if self.case.pairing == "half":
+            return cos.repeat(1, 2), sin.repeat(1, 2)
+        return cos.repeat_interleave(2, dim=1), sin.repeat_interleave(2, dim=1)
+
+    @cached_property
+    def cos_sin_cache(self) -> Tensor:
+        """A serving engine's float32 table. It turns backwards when the case is an adjoint."""
+        rows = _DECODE_CONTEXT if self.case.is_decode else self.case.tokens
+        positions = self.positions if self.case.grid else torch.arange(rows, device=self.device)
+        cos, sin = cos_and_sin(self.case, positions)
+        return torch.cat([cos, -sin if self.case.adjoint else sin], dim=1).float()
+
+    @cached_property
+    def narrow_cos_sin_cache(self) -> Tensor:
+        return self.cos_sin_cache.to(self.dtype)
+
+    @property
+    def rows(self) -> Tensor:
+        """Each token's row of `cos_sin_cache`."""
+        return self.index if self.case.grid else self.positions
+
+    @cached_property
+    def pages(self) -> Tensor:
+        """The cache's pages in order of use: one for each decoded token, or a prompt's run."""
+        count = self.case.tokens if self.case.is_decode else -(-self.case.tokens // PAGE_SIZE)
+        return self._shuffled(count).to(self.device)
+
+    @cached_property
+    def slots(self) -> Tensor:
+        pages = self.pages if self.case.is_decode else self.pages[self.index // PAGE_SIZE]
+        return pages * PAGE_SIZE + self.positions % PAGE_SIZE
+
+
+class Layer:
+    """One layer's own tensors. q, k and v are `[tokens, heads, head_size]` views."""
+
+    def __init__(self, step: Step) -> None:
+        self.step = step
+        self.case = case = step.case
+        if case.memory == "qkv":
+            heads = [case.q_heads, case.k_heads, case.k_heads]
+            qkv = step.random(case.tokens, sum(heads), case.head_dim)
+            self.qkv = qkv.flatten(1)
+            self.q, self.k, self.v = qkv.split(heads, dim=1)  # type: ignore[no-untyped-call]
+        else:
+            self.q = self._heads(case.q_heads, case.head_dim)
+            self.k = self._heads(case.k_heads, case.k_head_dim or case.head_dim)
+        self.weights = (self._weight(case.q_heads), self._weight(case.k_heads)) if case.norm else ()
+        self.caches = (self._cache(), self._cache()) if case.store else ()
+        if case.output == "given":
+            self.out = torch.zeros_like(self.q), torch.zeros_like(self.k)
+        if case.op == "train":
+            self.output_grads = step.random(*self.q.shape), step.random(*self.k.shape)
+            self.leaves = [x.requires_grad_() for x in (self.q, self.k, *self.weights)]
+
+    def _heads(self, heads: int, size: int) -> Tensor:
+        if self.case.memory == "bhsd":
+            return self.step.random(heads, self.case.tokens, size).transpose(0, 1)
+        return self.step.random(self.case.tokens, heads, size)
+
+    def _weight(self, heads: int) -> Tensor:
+        size = self.case.head_dim * (heads if self.case.norm == "across" else 1)
+        return 1 + self.step.random(size) / 4
+
+    def _cache(self) -> Tensor:
+        return self.k.new_zeros(len(self.step.pages), PAGE_SIZE, *self.k.shape[1:])
+
+    def windows(self) -> Pair:
+        """Views of the channels of q and k that rotate."""
+        offset, width = self.case.rotary_offset, self.case.width
+        return self.q.narrow(-1, offset, width), self.k.narrow(-1, offset, width)

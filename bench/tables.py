@@ -1,0 +1,140 @@
+"""Results as tables, in plain text for a terminal or in Markdown for the docs."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from bench.cases import Case, cases_on
+from bench.implementations import IMPLEMENTATIONS, PEERS
+from bench.records import Results
+from bench.targets import fastest_peer, targets_of
+
+Rows = list[list[str]]
+
+_METRICS = {
+    "us": "Microseconds per call",
+    "between_us": "Microseconds per call, between ordinary kernels",
+    "host_us": "Microseconds of host time",
+    "peak_bytes": "Peak extra memory, MB",
+}
+_TROUBLES = ("wrong", "failed", "untimed", "unavailable")
+
+
+def render(results: Results, *, markdown: bool) -> str:
+    """Peers show their fastest correct variant; the JSON has the others."""
+    machine = results.machine
+    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+    parts = [f"{machine['hardware']}; {machine['date']}; {versions}."]
+    sections = [(title, _figures(results, metric)) for metric, title in _METRICS.items()]
+    sections += [
+        ("Other calls", _others(results)),
+        ("Not measured", _troubles(results)),
+        _targets(results),
+    ]
+    for title, rows in sections:
+        if len(rows) > 1:
+            parts.append(f"**{title}**\n\n{_markdown(rows)}" if markdown else _text(title, rows))
+    return "\n\n".join(parts) + "\n"
+
+
+def _cases(results: Results) -> list[Case]:
+    ran = {record.case for record in results.records}
+    return [case for name, case in cases_on(results.device).items() if name in ran]
+
+
+def _number(value: float | None, metric: str) -> str:
+    if value is None:
+        return ""
+    if metric == "peak_bytes":
+        return f"{value / 1e6:.1f}"
+    return f"{value:.{2 if value < 10 else 1 if value < 1000 else 0}f}"
+
+
+def _ratio(top: float | None, bottom: float | None) -> str:
+    return f"{top / bottom:.3f}" if top and bottom else ""
+
+
+def _columns(results: Results) -> list[str]:
+    ceilings = ["ceiling", "ceiling/int32"]
+    return ["ropekit", "ropekit/tables", "ropekit/lookup", *ceilings, *(f"{p}/*" for p in PEERS)]
+
+
+def _figures(results: Results, metric: str) -> Rows:
+    columns = _columns(results)
+    header = [name.removeprefix("ropekit/").removesuffix("/*") for name in columns]
+    rows = [["case", *header, "of ceiling", "/ best peer"]]
+    for case in _cases(results):
+        figures = {name: results.figure(case.name, name, metric) for name in columns}
+        if all(figure is None for figure in figures.values()):
+            continue
+        cells = [
+            _number(figure, metric) or _trouble(results, case, name)
+            for name, figure in figures.items()
+        ]
+        own = None if metric == "peak_bytes" else figures["ropekit"]
+        peer = fastest_peer(results, case, metric)
+        rows.append([case.name, *cells, _ratio(figures["ceiling"], own), _ratio(own, peer)])
+    used = [i for i in range(len(rows[0])) if any(row[i] for row in rows[1:])]
+    return [[row[i] for i in used] for row in rows]
+
+
+def _trouble(results: Results, case: Case, name: str) -> str:
+    for record in results.records:
+        named = name in (record.variant, f"{record.implementation}/*")
+        if named and record.case == case.name and record.status in _TROUBLES:
+            return record.status
+    return ""
+
+
+def _others(results: Results) -> Rows:
+    """The variants that have no column: adapters, the whole model and the diagnosis."""
+    rows = [["case", "call", "us", "host us", "peak MB"]]
+    for record in results.records:
+        is_peer = IMPLEMENTATIONS[record.implementation].is_peer
+        if record.figures and not is_peer and record.variant not in _columns(results):
+            cells = (_number(record.figures.get(m), m) for m in ("us", "host_us", "peak_bytes"))
+            rows.append([record.case, record.variant, *cells])
+    return rows
+
+
+def _troubles(results: Results) -> Rows:
+    cases = defaultdict(list)
+    for record in results.records:
+        if record.status in _TROUBLES:
+            cases[record.variant, f"{record.status}: {record.reason}"].append(record.case)
+    rows = [["call", "cases", "why"]]
+    for (variant, reason), names in cases.items():
+        more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        rows.append([variant, "all" if names[0] == "*" else names[0] + more, reason])
+    return rows
+
+
+def _verdicts(results: Results, case: Case) -> Iterator[tuple[bool, str]]:
+    for target in targets_of(case):
+        value = target.value(results, case)
+        if value is not None:
+            yield target.is_met(value), f"{target.label} {value:.3f} ({target.bound})"
+
+
+def _targets(results: Results) -> tuple[str, Rows]:
+    rows = [["case", "met", "MISSED"]]
+    met = judged = total = 0
+    for case in _cases(results):
+        verdicts = list(_verdicts(results, case))
+        total += len(list(targets_of(case)))
+        judged += len(verdicts)
+        met += sum(is_met for is_met, _ in verdicts)
+        if verdicts:
+            cells = ("; ".join(t for is_met, t in verdicts if is_met == side) for side in (1, 0))
+            rows.append([case.name, *cells])
+    return f"Targets: {met} met, {judged - met} missed, {total - judged} not measured", rows
+
+
+def _text(title: str, rows: Rows) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join([title, *lines])
+
+
+def _markdown(rows: Rows) -> str:
+    rows = [rows[0], ["---"] * len(rows[0]), *rows[1:]]
+    return "\n".join(f"| {' | '.join(c.replace('|', '&#124;') for c in row)} |" for row in rows)

@@ -1,0 +1,108 @@
+"""The speed targets, as ratios within one run."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from bench.cases import Case
+from bench.implementations import PEERS
+from bench.records import Results
+
+_NOISE = 1.02
+_MEGABYTE = 1e6
+
+
+@dataclass(frozen=True)
+class Target:
+    """A bound on the subject's figure: divided by a rival's if there is one, else as it stands."""
+
+    label: str
+    at_most: float | None = None
+    speedup: float | None = None  # the inverse ratio's lower bound
+    rival: str | None = None  # a variant, or "peers" for the fastest correct one
+    rival_case: str | None = None
+    subject: str = "ropekit"
+    metric: str = "us"
+    unit: float = 1.0
+
+    def value(self, results: Results, case: Case) -> float | None:
+        """The number that the bound applies to, or None if a part of it was not measured."""
+        own = results.figure(case.name, self.subject, self.metric)
+        rival: float | None = self.unit
+        if self.rival == "peers":
+            rival = fastest_peer(results, case, self.metric)
+        elif self.rival or self.rival_case:
+            name = self.rival_case or case.name
+            rival = results.figure(name, self.rival or self.subject, self.metric)
+        if own is None or rival is None or rival <= 0:
+            return None
+        if self.speedup is None:
+            return own / rival
+        return rival / own if own > 0 else None
+
+    def is_met(self, value: float) -> bool:
+        return value >= self.speedup if self.speedup else value <= (self.at_most or 0)
+
+    @property
+    def bound(self) -> str:
+        return f">= {self.speedup:g}" if self.speedup else f"<= {self.at_most:g}"
+
+
+def fastest_peer(results: Results, case: Case, metric: str) -> float | None:
+    figures = (results.figure(case.name, f"{peer}/*", metric) for peer in PEERS)
+    return min((figure for figure in figures if figure is not None), default=None)
+
+
+def targets_of(case: Case) -> Iterator[Target]:
+    if case.adapter and case.layers == 1:
+        yield Target("time / native", 1.05, rival="ropekit/tables", subject="ropekit/adapter")
+    elif case.op == "muls":
+        yield Target("time / torch.mul", 1.05 if case.device == "cuda" else 1.15, rival="eager")
+    elif case.op == "diagnose":
+        yield Target("seconds", 10, subject="diagnosis", unit=1e6)
+        yield Target("peak MB", 500, subject="diagnosis", metric="peak_bytes", unit=_MEGABYTE)
+    elif case.op != "model" and not case.adapter:
+        yield from _on_gpu(case) if case.device == "cuda" else _on_cpu(case)
+        if case.tokens == 40960:
+            tenth = case.name.replace("40960", "4096")
+            yield Target("time / a tenth of the tokens", 10.5, rival_case=tenth)
+        if case.peak_memory and case.output == "inplace":
+            slack = 0 if case.device == "cuda" else 1  # the interpreter touches pages of its own
+            yield Target("extra MB", slack, metric="peak_bytes", unit=_MEGABYTE)
+
+
+def _on_gpu(case: Case) -> Iterator[Target]:
+    if case.host_time:
+        limit = 1.0 if case.output == "inplace" else 1.5
+        yield Target("host time / mul_", limit, rival="ceiling", metric="host_us")
+        return
+    yield Target("time / best peer", _NOISE, rival="peers")
+    if case.is_decode:
+        yield Target("between kernels / best peer", 1.0, rival="peers", metric="between_us")
+    if case.is_plain and case.tokens >= 4096 and case.width == case.head_dim:
+        yield Target("of ceiling", speedup=0.98 if case.head_dim == 128 else 0.95, rival="ceiling")
+    if case.is_plain and case.grid:
+        yield Target("of ceiling, with axes", speedup=0.9, rival="ceiling")
+    if case.yarn:
+        yield Target("time / unscaled", _NOISE, rival_case=f"qwen3-{case.tokens}")
+    if case.sequences > 1:
+        yield Target("time / one sequence", 1.05, rival_case=f"one-sequence-{case.tokens}")
+    if case.norm and case.store:
+        yield Target("speed / compile", speedup=2 if case.is_decode else 1.6, rival="compile")
+        if not case.is_decode:
+            yield Target("of ceiling", speedup=0.97, rival="ceiling")
+            yield Target("ahead of fused peers", 1.0, rival="peers")
+    if case.norm and case.op == "train":
+        yield Target("speed / compile", speedup=1.0, rival="compile")
+
+
+def _on_cpu(case: Case) -> Iterator[Target]:
+    if case.norm:
+        yield Target("speed / eager", speedup=2, rival="eager")
+        return
+    for subject, suffix in (("ropekit", ""), ("ropekit/tables", ", with tables")):
+        if case.group == "in-place" and case.tokens == 4096:
+            yield Target(f"time / mul_{suffix}", 1.15, rival="ceiling", subject=subject)
+        if case.output == "given" and case.dtype != "bfloat16" and case.tokens in (1, 4096):
+            limit = 0.5 if case.tokens == 1 else 1.0
+            label = f"time / ONNX Runtime{suffix}"
+            yield Target(label, limit, rival="onnxruntime", subject=subject)

@@ -1,0 +1,161 @@
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from bench import __main__ as command
+from bench.cases import CASES, cases_on
+from bench.records import Log, Record, Results
+from bench.targets import targets_of
+
+torch = pytest.importorskip("torch")
+
+from bench import reference  # noqa: E402
+from bench.call import Call, Unsupported  # noqa: E402
+from bench.implementations import own, pytorch  # noqa: E402
+
+GPU_CASES = cases_on("cuda")
+# Cases that differ only in their size become one call once they are cut.
+CALLS = {
+    replace(case.cut(), name="", device="cpu", all_threads=False): f"{case.device}-{case.name}"
+    for case in CASES
+    if case.op in ("rope", "train", "muls")
+}
+
+
+def only_case(op):
+    (case,) = (case for case in CASES if case.op == op)
+    return case.cut()
+
+
+@pytest.mark.parametrize("case", CALLS, ids=CALLS.values())
+def test_every_case_matches_the_float64_reference(case, device):
+    rounding = max(torch.finfo(getattr(torch, case.dtype)).eps / 2, 1e-6)
+    errors = {}
+    for name, trial in own.VARIANTS.items():
+        try:
+            errors[name] = trial.error(case, device)
+        except Unsupported:
+            continue
+    # Rounded tables add up to sqrt(2) roundings, and the manual form rounds one product more.
+    assert errors.pop("ropekit") <= 1.01 * rounding
+    assert all(error <= 3.5 * rounding for error in errors.values()), errors
+    assert "ropekit/tables" in errors or case.op == "muls"
+    assert "ropekit/adapter" in errors or not case.adapter
+
+
+@pytest.mark.parametrize("case", CALLS, ids=CALLS.values())
+def test_eager_pytorch_passes_the_check(case):
+    assert pytorch.VARIANTS["eager"].error(case, "cpu") <= reference.tolerance(case)
+
+
+def test_the_patched_model_matches_the_unpatched_one(device):
+    pytest.importorskip("transformers")
+    from bench.implementations import model
+
+    case = only_case("model")
+    assert model.VARIANTS["model/patched"].error(case, device) <= reference.tolerance(case)
+
+
+def test_the_diagnosis_case_is_diagnosed():
+    from bench.implementations import diagnosis
+
+    figures = diagnosis.VARIANTS["diagnosis"].measure(only_case("diagnose"))
+    assert figures["peak_bytes"] > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil"),
+    [
+        ("qwen3-16", lambda layer, results: results[1][-1, -1, -1].add_(1)),
+        ("qwen3-16", lambda layer, results: results[0][0, 0, 0].fill_(torch.nan)),
+        ("phi2-8192", lambda layer, results: results[0][..., -1].zero_()),
+        ("norm-store-16", lambda layer, results: layer.caches[1].zero_()),
+        ("train-norm-8192", lambda layer, results: results[-1].neg_()),
+    ],
+    ids=["one element", "NaN", "outside the window", "v cache", "weight gradient"],
+)
+def test_the_check_catches_a_wrong_result(name, spoil):
+    def prepare(layer):
+        def run():
+            results = pytorch.VARIANTS["eager"].prepare(layer).run()
+            spoil(layer, results)
+            return results
+
+        return Call(run)
+
+    case = GPU_CASES[name].cut()
+    assert not reference.error_of(prepare, case, "cpu") <= reference.tolerance(case)
+
+
+def test_the_cases_and_the_report_need_no_pytorch():
+    script = "import sys, bench.__main__; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], check=True)
+
+
+def test_names_are_unique_and_targets_refer_to_real_cases():
+    assert len({(case.device, case.name) for case in CASES}) == len(CASES)
+    for case in CASES:
+        for target in targets_of(case):
+            assert target.rival_case in (None, *cases_on(case.device))
+
+
+def test_a_log_cut_by_a_kill_keeps_its_whole_lines(tmp_path):
+    log = Log(tmp_path / "log")
+    log.write(Record("case", "eager", "failed"))
+    log.write(Record("case", "eager", "ok"))
+    log.path.write_text(log.path.read_text() + '{"case": "ot')
+    assert [record.status for record in log.read().values()] == ["ok"]
+
+
+@pytest.fixture
+def saved(tmp_path):
+    times = {"ropekit": 50.0, "ceiling": 48.0, "liger": 80.0, "liger/strided": 62.5}
+    records = [Record("qwen3-4096", name, "ok", figures={"us": us}) for name, us in times.items()]
+    records.append(Record("qwen3-4096", "flashinfer", "wrong", "relative error 0.5"))
+    records.append(Record("*", "vllm", "unavailable", "No module named 'vllm'"))
+    machine = {"hardware": "Some GPU", "date": "today", "versions": {"torch": "2"}}
+    Results("cuda", machine, records).save(tmp_path / "cuda.json")
+    return str(tmp_path / "cuda.json")
+
+
+def test_the_docs_get_verdicts_reasons_and_a_chart(saved, tmp_path):
+    pytest.importorskip("matplotlib")
+    page, chart = tmp_path / "speed.md", tmp_path / "speed.svg"
+    page.write_text("before\n<!-- bench cuda -->\nstale\n<!-- end bench -->\nafter\n")
+    assert command.main(["docs", saved, "--page", str(page), "--chart", str(chart)]) == 0
+    text = page.read_text()
+    assert text.startswith("before\n") and text.endswith("after\n") and "stale" not in text
+    assert "| qwen3-4096 | 50.0 | 48.0 | 62.5 | wrong | 0.960 | 0.800 |" in text
+    assert "| time / best peer 0.800 (<= 1.02) | of ceiling 0.960 (>= 0.98) |" in text
+    assert "1 met, 1 missed, 1 not measured" in text
+    assert "No module named 'vllm'" in text
+    assert "Some GPU" in chart.read_text()
+
+
+def test_a_run_survives_a_peer_that_crashes_and_one_that_is_missing(tmp_path, monkeypatch):
+    # Python imports sitecustomize in each worker, where it plants the two faults.
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, sys\n"
+        "sys.modules['onnxruntime'] = None\n"
+        "if 'eager' in sys.argv:\n"
+        "    import torch\n"
+        "    cat = torch.cat\n"
+        "    torch.cat = lambda xs, dim: os._exit(9) if xs[0].itemsize == 4 else cat(xs, dim)\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    filters = "--device cpu --case float32-1 float16-1 --impl eager onnxruntime"
+    subprocess.run(
+        [sys.executable, "-m", "bench", *filters.split(), "--out", tmp_path],
+        cwd=Path(__file__).parents[2],
+        check=True,
+    )
+    records = json.loads((tmp_path / "cpu.json").read_text())["records"]
+    assert {(r["variant"], r["case"]): r["status"] for r in records} == {
+        ("eager", "float32-1"): "failed",
+        ("eager", "float16-1"): "ok",
+        ("onnxruntime", "*"): "unavailable",
+    }
