@@ -10,15 +10,9 @@ from bench.cases import Case
 
 def cos_and_sin(case: Case, positions: Tensor) -> tuple[Tensor, Tensor]:
     """`[tokens, pairs]` tables for positions `[tokens]`, or `[axes, tokens]`."""
-    angles = torch.cat(
-        [
-            torch.outer(axis.double(), _frequencies(case, width).to(positions.device))
-            for axis, width in zip(
-                torch.atleast_2d(positions), case.axis_widths or (case.width,), strict=True
-            )
-        ],
-        dim=1,
-    )
+    axes = zip(positions, case.axis_widths, strict=True) if case.grid else [(positions, case.width)]
+    parts = [torch.outer(p.double(), _frequencies(case, width).to(p.device)) for p, width in axes]
+    angles = torch.cat(parts, dim=1)
     amplitude = 1 + 0.1 * math.log(case.yarn[0]) if case.yarn else 1.0
     return amplitude * angles.cos(), amplitude * angles.sin()
 

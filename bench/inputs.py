@@ -99,12 +99,12 @@ class Layer:
             heads = [case.q_heads, case.k_heads, case.k_heads]
             qkv = step.random(case.tokens, sum(heads), case.head_dim)
             self.qkv = qkv.flatten(1)
-            self.q, self.k, self.v = qkv.split(heads, dim=1)  # type: ignore[no-untyped-call]
+            self.q, self.k, self.v = qkv.split_with_sizes(heads, dim=1)
         else:
             self.q = self._heads(case.q_heads, case.head_dim)
             self.k = self._heads(case.k_heads, case.k_head_dim or case.head_dim)
-        self.weights = (self._weight(case.q_heads), self._weight(case.k_heads)) if case.norm else ()
-        self.caches = (self._cache(), self._cache()) if case.store else ()
+        self.weights = [self._weight(case.q_heads), self._weight(case.k_heads)] if case.norm else []
+        self.caches = [self._cache(), self._cache()] if case.store else []
         if case.output == "given":
             self.out = torch.zeros_like(self.q), torch.zeros_like(self.k)
         if case.op == "train":

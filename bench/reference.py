@@ -29,9 +29,8 @@ def error_of(prepare: Prepare, case: Case, device: str) -> float:
     returned = call.run()
     if call.results is None:
         return 0.0
-    results = [
-        x.detach() if x.ndim == 1 else x.detach()[sample] for x in call.results(returned)
-    ]  # only a weight's gradient has no token dimension
+    # Only a weight's gradient has no token dimension.
+    results = [x if x.ndim == 1 else x[sample] for x in call.results(returned)]
     results += [cache.flatten(0, 1)[layer.step.slots[sample]] for cache in layer.caches]
     errors = [relative_error(*pair) for pair in zip(results, expected, strict=True)]
     return torch.stack(errors).max().item()

@@ -2,6 +2,7 @@
 
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
@@ -44,14 +45,18 @@ def _capture(runs: Sequence[Run], calls: int) -> torch.cuda.CUDAGraph:
             held[call % len(runs)] = runs[call % len(runs)]()
     finally:
         try:
-            graph.capture_end()
+            with warnings.catch_warnings():
+                # A call on the wrong stream would otherwise seem to take no time.
+                warnings.filterwarnings("error", "The CUDA Graph is empty")
+                graph.capture_end()
         except RuntimeError as error:
             raise CaptureBroken(error.__context__ or error) from error
     return graph
 
 
 def _replay(graph: torch.cuda.CUDAGraph, repeats: int) -> list[float]:
-    events: list[Any] = [torch.Event("cuda", enable_timing=True) for _ in range(repeats + 1)]
+    new_event: Any = torch.cuda.Event
+    events = [new_event(enable_timing=True) for _ in range(repeats + 1)]
     graph.replay()  # keeps the GPU busy while the host queues the timed replays
     events[0].record()
     for event in events[1:]:

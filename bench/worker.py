@@ -26,14 +26,14 @@ if TYPE_CHECKING:  # PyTorch is imported only once the lock is held
     from bench.trial import Trial
 
 _MEASURE_LIMIT_S = {"cuda": 20, "cpu": 300}
-_IDLE_GPU_BYTES = 2 << 30
+_IDLE_GPU_BYTES = 1 << 30
 
 
 def main(name: str, device: str, log: Log, deadline: float, cases: list[Case]) -> None:
     with (log.path.parent / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_SH)
         # The alarm ends the process, which frees the lock, even if native code hangs.
-        signal.alarm(max(int(deadline - time.time()), 0) + 30)
+        signal.alarm(max(int(deadline - time.time()) + 10, 30))
         trials = _load(name, device, log)
         earlier = log.read()
         checked = []

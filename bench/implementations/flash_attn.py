@@ -1,5 +1,7 @@
 """flash-attention's Triton rotary: one launch for q and one for k."""
 
+# mypy: disable-error-code="import-not-found, import-untyped"
+
 from functools import partial
 
 from flash_attn.layers.rotary import apply_rotary_emb

@@ -1,5 +1,7 @@
 """FlashInfer: with a table, with angles made in the kernel, and its two fused kernels."""
 
+# mypy: disable-error-code="import-not-found, import-untyped"
+
 from functools import partial
 
 import flashinfer

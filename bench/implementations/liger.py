@@ -1,5 +1,7 @@
 """Liger's Triton kernels. They take `bhsd` views, and each token's own table row."""
 
+# mypy: disable-error-code="import-not-found, import-untyped"
+
 from functools import partial
 
 from liger_kernel.ops import rms_norm, rope

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-import onnxruntime
+import onnxruntime  # type: ignore[import-untyped]
 import torch
 from onnx import helper
 
@@ -39,8 +39,8 @@ def _prepare(layer: Layer) -> Call:
     for name, array in arrays.items():
         bind = binding.bind_ortvalue_input if name in inputs else binding.bind_ortvalue_output
         bind(name, onnxruntime.OrtValue.ortvalue_from_numpy(array))
-    # The closure keeps alive the memory that the binding points to.
-    return Call(partial(session.run_with_iobinding, binding), lambda _, kept=arrays: layer.out)
+    binding.arrays = arrays  # it holds only pointers, so tie the memory's life to its own
+    return Call(partial(session.run_with_iobinding, binding), lambda _: layer.out)
 
 
 VARIANTS = {"onnxruntime": Kernel(_prepare)}

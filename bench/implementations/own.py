@@ -40,7 +40,8 @@ def _call(layer: Layer, function: Callable[..., Any], **options: Any) -> Call:
     if case.adjoint:
         options["adjoint"] = True
     if layer.weights:
-        options["norm"] = ropekit.Norm(*layer.weights, eps=EPS)
+        q_weight, k_weight = layer.weights
+        options["norm"] = ropekit.Norm(q_weight, k_weight, eps=EPS)
     if layer.caches:
         k_cache, v_cache = layer.caches
         options["store"] = ropekit.Store(k_cache, layer.step.slots, v=layer.v, v_cache=v_cache)

@@ -1,5 +1,7 @@
 """SGLang's JIT kernels, which all work in place."""
 
+# mypy: disable-error-code="import-not-found, import-untyped"
+
 from functools import partial
 
 from sglang.kernels.ops.attention import rope

@@ -1,5 +1,7 @@
 """vLLM's CUDA operators, called without its Python wrappers."""
 
+# mypy: disable-error-code="import-not-found, import-untyped"
+
 from functools import partial
 
 import torch
