@@ -1,7 +1,6 @@
 """Results as tables, in plain text for a terminal or in Markdown for the docs."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
 
 from bench.cases import Case, cases_on
 from bench.implementations import IMPLEMENTATIONS, PEERS
@@ -108,25 +107,20 @@ def _troubles(results: Results) -> Rows:
     return rows
 
 
-def _verdicts(results: Results, case: Case) -> Iterator[tuple[bool, str]]:
-    for target in targets_of(case):
-        value = target.value(results, case)
-        if value is not None:
-            yield target.is_met(value), f"{target.label} {value:.3f} ({target.bound})"
-
-
 def _targets(results: Results) -> tuple[str, Rows]:
-    rows = [["case", "met", "MISSED"]]
-    met = judged = total = 0
+    rows = [["case", "targets"]]
+    counts: Counter[str] = Counter()
     for case in _cases(results):
-        verdicts = list(_verdicts(results, case))
-        total += len(list(targets_of(case)))
-        judged += len(verdicts)
-        met += sum(is_met for is_met, _ in verdicts)
+        verdicts = []
+        for target in targets_of(case):
+            value = target.value(results, case)
+            verdict = "open" if value is None else "met" if target.is_met(value) else "MISSED"
+            counts[verdict] += 1
+            if value is not None:
+                verdicts.append(f"{verdict}: {target.label} {value:.3f} ({target.bound})")
         if verdicts:
-            cells = ("; ".join(t for is_met, t in verdicts if is_met == side) for side in (1, 0))
-            rows.append([case.name, *cells])
-    return f"Targets: {met} met, {judged - met} missed, {total - judged} not measured", rows
+            rows.append([case.name, "; ".join(verdicts)])
+    return "Targets: {met} met, {MISSED} missed, {open} not measured".format_map(counts), rows
 
 
 def _text(title: str, rows: Rows) -> str:

@@ -130,7 +130,7 @@ def test_the_docs_get_verdicts_reasons_and_a_chart(saved, tmp_path):
     text = page.read_text()
     assert text.startswith("before\n") and text.endswith("after\n") and "stale" not in text
     assert "| qwen3-4096 | 50.0 | 48.0 | 62.5 | wrong | 0.960 | 0.800 |" in text
-    assert "| time / best peer 0.800 (<= 1.02) | of ceiling 0.960 (>= 0.98) |" in text
+    assert "met: time / best peer 0.800 (<= 1.02); MISSED: of ceiling 0.960 (>= 0.98)" in text
     assert "1 met, 1 missed, 1 not measured" in text
     assert "No module named 'vllm'" in text
     assert "Some GPU" in chart.read_text()
