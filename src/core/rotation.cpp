@@ -47,8 +47,8 @@ ropekit_window complete_window(ropekit_window window, int64_t head_dim, const ch
   require(width > 0 && width % 2 == 0, "rotary_dim must be positive and even, but got ", width,
           whole_head ? " (the head size)" : "");
   require(window.blocks > 0 && (width / 2) % window.blocks == 0,
-          "blocks must be positive and cut rotary_dim ", width,
-          " into equal even parts, but got ", window.blocks);
+          "blocks must be positive and cut rotary_dim ", width, " into equal even parts, but got ",
+          window.blocks);
   const int64_t start = offset < 0 ? head_dim + offset : offset;
   require(start >= 0 && start <= head_dim && width <= head_dim - start, "rotary_dim ", width,
           " at rotary_offset ", offset, " must lie inside the head, but ", head_name, " is ",

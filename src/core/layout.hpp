@@ -1,0 +1,45 @@
+// Maps the caller's dimensions onto the Problem's (outer, inner) tokens.
+#pragma once
+
+#include "core/problem.hpp"
+#include "core/tensors.hpp"
+
+namespace ropekit::core {
+
+class Layout {
+ public:
+  // That of data such as q.
+  static Layout of_data(int32_t layout, const ropekit_tensor& q);
+  // That of a call with no q, whose tokens are the dimensions of `tensor` from `first_dim` on.
+  static Layout of_indices(const ropekit_tensor& tensor, const char* name, int first_dim);
+
+  [[nodiscard]] int64_t batch() const { return batch_; }
+  [[nodiscard]] int64_t length() const { return length_; }
+  [[nodiscard]] bool packed() const { return batch_dim_ < 0; }
+  [[nodiscard]] int token_dims() const { return packed() ? 1 : 2; }
+  [[nodiscard]] Tokens tokens() const;
+
+  // Refuses data whose tokens are not q's, or that is past the limits.
+  [[nodiscard]] Operand operand(const ropekit_tensor& data, const char* name) const;
+  [[nodiscard]] Heads heads(const ropekit_tensor& data) const;
+
+  enum class Broadcast { none, batch, any };
+  // Refuses a tensor whose dimensions [first_dim, first_dim + token_dims) are not the tokens'.
+  [[nodiscard]] TokenStrides per_token(const ropekit_tensor& tensor, const char* name,
+                                       Broadcast broadcast, int first_dim = 0,
+                                       int trailing_dims = 0) const;
+  [[nodiscard]] TokenStrides ordered(int64_t batch_stride, int64_t sequence_stride) const;
+
+ private:
+  void check_token_count(const char* name) const;
+
+  const char* name_ = "thd";
+  int batch_dim_ = -1;
+  int sequence_dim_ = 0;
+  int head_dim_ = 1;
+  int64_t batch_ = 1;
+  int64_t length_ = 0;
+  bool batch_is_inner_ = false;
+};
+
+}  // namespace ropekit::core
