@@ -13,6 +13,7 @@ if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 include(cmake/Toolchains.cmake)
+include(cmake/InstructionSets.cmake)
 
 # One set of objects serves the shared library, the Python extension and the tests.
 add_library(ropekit_objects OBJECT)

@@ -1,0 +1,12 @@
+// Runs Jobs on the CPU. Each function raises any fault before its first write.
+#pragma once
+
+#include "core/problem.hpp"
+
+namespace ropekit::cpu {
+
+void rotate(const core::Job& job);
+void write_tables(const core::Job& job, const core::TableOutput& output);
+void norm_backward(const core::Job& job, const core::NormBackward& backward);
+
+}  // namespace ropekit::cpu

@@ -1,0 +1,25 @@
+// Compiled once for each instruction set, with ROPEKIT_ISA naming its namespace.
+#include "cpu/kernels.hpp"
+
+#include "cpu/vector/backward.hpp"
+#include "cpu/vector/forward.hpp"
+
+namespace ropekit::cpu::ROPEKIT_ISA {
+namespace {
+
+void rotate(const core::Job& job, uint32_t begin, uint32_t end) {
+  core::with_data_type(job.problem.dtype, [&]<class T>(T) { Forward<T>(job).run(begin, end); });
+}
+
+void norm_backward(const core::Job& job, const core::NormBackward& backward, void* row,
+                   uint32_t begin, uint32_t end) {
+  core::with_data_type(job.problem.dtype, [&]<class T>(T) {
+    Backward<T>(job, backward, static_cast<core::RealFor<T>*>(row)).run(begin, end);
+  });
+}
+
+}  // namespace
+
+const Kernels kernels{rotate, norm_backward};
+
+}  // namespace ropekit::cpu::ROPEKIT_ISA

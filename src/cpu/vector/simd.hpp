@@ -1,0 +1,186 @@
+// Vectors of the instruction set being compiled, and their moves to and from memory. This is the
+// only file with intrinsics. Everything in this folder lives in that instruction set's namespace.
+#pragma once
+
+#include <utility>
+
+#include "core/numbers.hpp"
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+namespace ropekit::cpu::ROPEKIT_ISA {
+
+#if defined(__AVX512F__)
+inline constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
+inline constexpr int kVectorBytes = 32;
+#else
+inline constexpr int kVectorBytes = 16;
+#endif
+
+template <class Element, int kCount>
+struct VectorOf {
+  using type [[gnu::vector_size(sizeof(Element) * kCount)]] = Element;
+};
+
+template <class Real>
+inline constexpr uint32_t kLanes = kVectorBytes / sizeof(Real);
+template <class Real>
+using Vector = typename VectorOf<Real, kLanes<Real>>::type;
+
+using Floats = Vector<float>;
+using Words = Vector<uint32_t>;
+// One vector's worth of 16-bit values, before widening.
+using Halves = VectorOf<uint16_t, kLanes<float>>::type;
+
+template <class T>
+ROPEKIT_INLINE Floats widen_halves(Halves halves) {
+  constexpr bool kBrain = std::is_same_v<T, core::BFloat16>;
+#if defined(__AVX512F__)
+  const auto bits = core::bit_cast<__m256i>(halves);
+  return kBrain ? core::bit_cast<Floats>(
+                      core::bit_cast<Words>(_mm512_maskz_cvtepu16_epi32(0xffff, bits)) << 16)
+                : _mm512_maskz_cvtph_ps(0xffff, bits);
+#elif defined(__AVX2__)
+  const auto bits = core::bit_cast<__m128i>(halves);
+  return kBrain ? core::bit_cast<Floats>(_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16))
+                : _mm256_cvtph_ps(bits);
+#else
+  if (kBrain) return core::bit_cast<Floats>(__builtin_convertvector(halves, Words) << 16);
+  Floats wide{};
+  for (uint32_t i = 0; i < kLanes<float>; ++i) wide[i] = core::widen(static_cast<T>(halves[i]));
+  return wide;
+#endif
+}
+
+// In the upper half of each word. AVX512-BF16 has an instruction for this, but it flushes
+// subnormals.
+ROPEKIT_INLINE Words round_to_bfloat16(Floats values) {
+  const auto bits = core::bit_cast<Words>(values);
+  const Words rounded = bits + 0x7fffU + ((bits >> 16) & 1U);
+  return values == values ? rounded : Words{} + 0x7fff0000U;  // NOLINT(misc-redundant-expression)
+}
+
+template <class T>
+ROPEKIT_INLINE Halves narrow_to_halves(Floats values) {
+  if constexpr (std::is_same_v<T, core::BFloat16>) {
+    const Words words = round_to_bfloat16(values) >> 16;
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    const auto both = core::bit_cast<__m256i>(words);
+    return core::bit_cast<Halves>(
+        _mm_packus_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1)));
+#else
+    return __builtin_convertvector(words, Halves);
+#endif
+  } else {
+#if defined(__AVX512F__)
+    return core::bit_cast<Halves>(_mm512_maskz_cvtps_ph(0xffff, values, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__AVX2__)
+    return core::bit_cast<Halves>(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+#else
+    Halves halves{};
+    for (uint32_t i = 0; i < kLanes<float>; ++i) {
+      halves[i] = static_cast<uint16_t>(core::narrow<T>(values[i]));
+    }
+    return halves;
+#endif
+  }
+}
+
+// The values that a store to T and a load would give.
+template <class T>
+ROPEKIT_INLINE Vector<core::RealFor<T>> settled(Vector<core::RealFor<T>> values) {
+  if constexpr (std::is_same_v<T, core::BFloat16>) {
+    return core::bit_cast<Floats>(round_to_bfloat16(values) & 0xffff0000U);
+  } else if constexpr (std::is_same_v<T, core::Float16>) {
+    return widen_halves<T>(narrow_to_halves<T>(values));
+  } else {
+    return values;
+  }
+}
+
+// How a vector of T lies in memory.
+template <class T>
+using Stored = std::conditional_t<sizeof(T) == 2, Halves, Vector<core::RealFor<T>>>;
+
+// Moves only the first `bytes`, and zeroes the rest: the next page may be unreadable.
+template <class Raw>
+ROPEKIT_INLINE Raw load_bytes(const void* from, size_t bytes) {
+  Raw raw{};
+#if defined(__AVX512F__)
+  if (bytes < sizeof raw) {
+    const __m512i masked = _mm512_maskz_loadu_epi8((uint64_t{1} << bytes) - 1, from);
+    std::memcpy(&raw, &masked, sizeof raw);
+    return raw;
+  }
+#endif
+  std::memcpy(&raw, from, bytes);
+  return raw;
+}
+
+template <class Raw>
+ROPEKIT_INLINE void store_bytes(void* to, size_t bytes, Raw raw) {
+#if defined(__AVX512F__)
+  if (bytes < sizeof raw) {
+    const uint64_t mask = (uint64_t{1} << bytes) - 1;
+    if constexpr (sizeof raw == 64) _mm512_mask_storeu_epi8(to, mask, core::bit_cast<__m512i>(raw));
+    if constexpr (sizeof raw == 32) _mm256_mask_storeu_epi8(to, mask, core::bit_cast<__m256i>(raw));
+    return;
+  }
+#endif
+  std::memcpy(to, &raw, bytes);
+}
+
+// `count` consecutive elements, at most a vector's worth. Missing lanes are zero.
+template <class T>
+ROPEKIT_INLINE Vector<core::RealFor<T>> load(const T* from, uint32_t count) {
+  const auto raw = load_bytes<Stored<T>>(from, count * sizeof(T));
+  if constexpr (sizeof(T) == 2) {
+    return widen_halves<T>(raw);
+  } else {
+    return raw;
+  }
+}
+
+template <class T>
+ROPEKIT_INLINE void store(T* to, uint32_t count, Vector<core::RealFor<T>> values) {
+  if constexpr (sizeof(T) == 2) {
+    store_bytes(to, count * sizeof(T), narrow_to_halves<T>(values));
+  } else {
+    store_bytes(to, count * sizeof(T), values);
+  }
+}
+
+template <class V>
+inline constexpr auto kEachLane = std::make_index_sequence<sizeof(V) / sizeof(V{}[0])>{};
+
+// From (p0 q0 p1 q1 ...) across both vectors to (p0 p1 ...) and (q0 q1 ...).
+template <class V, size_t... kLane>
+ROPEKIT_INLINE void unzip(V& a, V& b, std::index_sequence<kLane...>) {
+  const V even = __builtin_shufflevector(a, b, (2 * kLane)...);
+  b = __builtin_shufflevector(a, b, (2 * kLane + 1)...);
+  a = even;
+}
+
+template <class V, size_t... kLane>
+ROPEKIT_INLINE void zip(V& a, V& b, std::index_sequence<kLane...>) {
+  constexpr size_t kCount = sizeof...(kLane);
+  const V low = __builtin_shufflevector(a, b, (kLane / 2 + kLane % 2 * kCount)...);
+  b = __builtin_shufflevector(a, b, (kCount / 2 + kLane / 2 + kLane % 2 * kCount)...);
+  a = low;
+}
+
+// Halves the vector until one lane is left.
+template <class Real>
+ROPEKIT_INLINE Real sum_of_lanes(Vector<Real> values) {
+  for (uint32_t left = kLanes<Real>; left > 1; left /= 2) {
+    Vector<Real> odd{};
+    unzip(values, odd, kEachLane<Vector<Real>>);
+    values += odd;
+  }
+  return values[0];
+}
+
+}  // namespace ropekit::cpu::ROPEKIT_ISA
