@@ -1,0 +1,36 @@
+// The CUDA back end of a build that found no nvcc: it refuses everything.
+#include "core/error.hpp"
+#include "cuda/backend.hpp"
+#include "cuda/device.hpp"
+
+namespace ropekit::cuda {
+namespace {
+
+[[noreturn]] void refuse() {
+  core::fail(ROPEKIT_DEVICE_ERROR,
+             "a CUDA device was asked for, but this ropekit was built without CUDA; ",
+             "build it again with nvcc on the PATH");
+}
+
+}  // namespace
+
+Launcher::Launcher(int32_t device, void* stream) : device_(device), stream_(stream) { refuse(); }
+Launcher::~Launcher() = default;
+const DeviceTraits& Launcher::traits() const { refuse(); }
+FaultRecord* Launcher::faults() const { refuse(); }
+void Launcher::start(const void*, const LaunchShape&, const void*, bool) const { refuse(); }
+
+void rotate_plain(const core::Job&) { refuse(); }
+void rotate_fused(const core::Job&) { refuse(); }
+void write_tables(const core::Job&, const core::TableOutput&) { refuse(); }
+void norm_backward(const core::Job&, const core::NormBackward&) { refuse(); }
+
+int device_count() { return 0; }
+const char* architectures() { return ""; }
+bool has_unannounced_fault(int32_t) { return false; }
+void wait_for(int32_t device) { raise_recorded_fault(device); }
+void raise_recorded_fault(int32_t device) {
+  if (device >= 0) refuse();
+}
+
+}  // namespace ropekit::cuda

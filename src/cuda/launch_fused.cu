@@ -1,0 +1,12 @@
+// Instantiates the fused kernels. Each family has a file of its own, so that they build in
+// parallel.
+#include "cuda/queue.cuh"
+
+namespace ropekit::cuda {
+
+void rotate_fused(const core::Job& job) {
+  Queue queue(job);
+  schedule_rotation<true>(job, queue);
+}
+
+}  // namespace ropekit::cuda

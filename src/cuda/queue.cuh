@@ -1,0 +1,69 @@
+// Runs a kernel's phases on a real GPU.
+#pragma once
+
+#include "cuda/backend.hpp"
+#include "cuda/device.hpp"
+#include "cuda/schedule.hpp"
+
+namespace ropekit::cuda {
+
+template <class Registers>
+class DeviceBlock {
+ public:
+  __device__ explicit DeviceBlock(char* shared)
+      : where_{{threadIdx.x, threadIdx.y, threadIdx.z},
+               {blockIdx.x, blockIdx.y, blockIdx.z},
+               {blockDim.x, blockDim.y, blockDim.z},
+               {gridDim.x, gridDim.y, gridDim.z},
+               shared} {}
+
+  __device__ Dim3 index() const { return where_.block; }
+  __device__ Dim3 size() const { return where_.block_size; }
+  __device__ Dim3 grid_size() const { return where_.grid_size; }
+
+  template <class Phase>
+  __device__ __forceinline__ void last_phase(const Phase& phase) {
+    phase(where_, registers_);
+  }
+  template <class Phase>
+  __device__ __forceinline__ void phase(const Phase& phase) {
+    last_phase(phase);
+    barrier();
+  }
+  __device__ void barrier() const { __syncthreads(); }
+
+  // With dependent launch, a kernel starts while the one before it still runs. Every thread waits
+  // here before its first global access. Loads through __restrict__ or __ldg could be moved above
+  // the wait, so the kernels use neither.
+  __device__ void wait_for_earlier_kernels() const {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+  }
+
+ private:
+  Where where_;
+  Registers registers_;
+};
+
+template <class Kernel>
+__global__ void __launch_bounds__(Kernel::kMostThreads, Kernel::kLeastBlocks)
+    run_kernel(const __grid_constant__ typename Kernel::Parameters parameters) {
+  extern __shared__ __align__(kWidestAccess) char shared[];
+  DeviceBlock<typename Kernel::Registers> block(shared);
+  Kernel::run(parameters, block);
+}
+
+class Queue : public Launcher {
+ public:
+  explicit Queue(const core::Job& job) : Launcher(job.device.index, job.stream) {}
+
+  template <class Kernel>
+  void launch(const LaunchShape& shape, const typename Kernel::Parameters& parameters) const {
+    static_assert(sizeof parameters <= 4096, "CUDA's limit on parameters");
+    start(reinterpret_cast<const void*>(run_kernel<Kernel>), shape, &parameters, true);
+  }
+};
+
+}  // namespace ropekit::cuda

@@ -1,0 +1,105 @@
+// Which kernels a Job runs, and with what. `Queue` is a CUDA stream in the library, and the host in
+// the tests: it has traits(), faults() and launch<Kernel>(shape, parameters).
+#pragma once
+
+#include <algorithm>
+
+#include "cuda/backward_kernels.hpp"
+#include "cuda/rotate_kernel.hpp"
+#include "cuda/table_kernel.hpp"
+
+namespace ropekit::cuda {
+
+inline bool has_data(const core::Problem& problem) {
+  return problem.tokens.count > 0 &&
+         std::any_of(problem.operands, problem.operands + core::kOperandCount,
+                     [](const core::Operand& operand) { return operand.heads > 0; });
+}
+
+inline void fill(Parameters& call, const core::Job& job, const Tiling& tiling,
+                 FaultRecord* faults) {
+  call.tiling = tiling;
+  call.problem = job.problem;
+  call.faults = faults;
+  call.stages = job.stages;
+  call.frequencies = job.frequencies;
+}
+
+// Calls body(T{}, width), with the width as a std::integral_constant.
+template <class Body>
+void with_packet(int32_t dtype, int width, const Body& body) {
+  const auto with_type = [&]<class T>(T type) {
+    constexpr int kWidest = kWidestAccess / sizeof(T);
+    if (width == kWidest) return body(type, std::integral_constant<int, kWidest>{});
+    if (width == kWidest / 2) return body(type, std::integral_constant<int, kWidest / 2>{});
+    return body(type, std::integral_constant<int, 1>{});
+  };
+#if defined(K_ONLY_BF16)
+  return body(core::BFloat16{}, std::integral_constant<int, 8>{});
+#else
+  if (dtype == ROPEKIT_BFLOAT16) return with_type(core::BFloat16{});
+  if (dtype == ROPEKIT_FLOAT16) return with_type(core::Float16{});
+  return dtype == ROPEKIT_FLOAT32 ? with_type(float{}) : with_type(double{});
+#endif
+}
+
+template <bool kFused, class Queue>
+void schedule_rotation(const core::Job& job, Queue& queue) {
+  if (!has_data(job.problem)) return;
+  const Plan plan = plan_rotation(job, queue.traits());
+  Parameters call;
+  fill(call, job, plan.tiling, queue.faults());
+  with_packet(job.problem.dtype, plan.width, [&]<class T, class Width>(T, Width) {
+    queue.template launch<RotateKernel<T, Width::value, kFused>>(plan.shape, call);
+  });
+}
+
+template <class Queue>
+void schedule_tables(const core::Job& job, const core::TableOutput& output, Queue& queue) {
+  const core::Problem& problem = job.problem;
+  if (problem.tokens.count == 0) return;
+  TableParameters call;
+  fill(call, job, {}, queue.faults());
+  call.output = output;
+  const Dim3 block{problem.window.pairs, TableKernel::kMostThreads / problem.window.pairs};
+  queue.template launch<TableKernel>({{core::ceil_div(problem.tokens.count, block.y)}, block},
+                                     call);
+}
+
+template <class Real, class Queue>
+void schedule_weight_sum(const core::Job& job, const core::NormBackward& backward, Queue& queue) {
+  using Kernel = WeightSumKernel<Real>;
+  WeightSumParameters call{.backward = backward};
+  int64_t most_weights = 0;
+  for (const uint32_t index : {core::kQ, core::kK}) {
+    const core::Operand& operand = job.problem.operands[index];
+    const bool across = job.stages.norms[index].across_heads;
+    const int64_t weights = backward.operands[index].grad_count;
+    call.operands[index] = {operand.head_size, across ? 1 : operand.heads, weights};
+    most_weights = std::max(most_weights, weights);
+  }
+  if (most_weights == 0) return;
+  const auto blocks =
+      static_cast<uint32_t>(core::ceil_div<int64_t>(most_weights, Kernel::kColumns));
+  queue.template launch<Kernel>(
+      {{blocks, 2}, {Kernel::kColumns, Kernel::kLanes}, Kernel::kMostThreads * sizeof(Real)}, call);
+}
+
+template <class Queue>
+void schedule_norm_backward(const core::Job& job, core::NormBackward backward, Queue& queue) {
+  if (has_data(job.problem)) {
+    const Plan plan = plan_norm_backward(job, backward, queue.traits());
+    backward.workspace_rows = plan.shape.grid.x * plan.shape.block.z;
+    BackwardParameters call;
+    fill(call, job, plan.tiling, queue.faults());
+    call.backward = backward;
+    with_packet(job.problem.dtype, plan.width, [&]<class T, class Width>(T, Width) {
+      queue.template launch<NormBackwardKernel<T, Width::value>>(plan.shape, call);
+    });
+  }
+  if (job.problem.dtype == ROPEKIT_FLOAT64)
+    return schedule_weight_sum<double>(job, backward, queue);
+  schedule_weight_sum<float>(job, backward, queue);
+}
+
+}  // namespace ropekit::cuda
