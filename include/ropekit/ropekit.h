@@ -170,7 +170,8 @@ enum ropekit_rounding {
 };
 
 /* Either cos and sin, or angles in radians: [rows, w] or [batch or 1, rows, w], where w is r/2 (one
- * value per pair) or r (one per output channel). rotary_dim is required unless w is the head size. */
+ * value per pair) or r (one per output channel). rotary_dim is required unless w is the head size.
+ */
 typedef struct ropekit_tables {
   size_t struct_size;
   ropekit_tensor cos;

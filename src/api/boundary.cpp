@@ -37,7 +37,8 @@ void check_struct_size(const void* value, size_t declared, size_t known, const c
                 ".struct_size must be the sizeof the struct, ", known, ", but got ", declared);
   const auto* bytes = static_cast<const unsigned char*>(value);
   core::require(std::all_of(bytes + known, bytes + declared, [](auto byte) { return byte == 0; }),
-                name, " sets fields that ropekit " ROPEKIT_VERSION " does not know: its struct_size is ",
+                name,
+                " sets fields that ropekit " ROPEKIT_VERSION " does not know: its struct_size is ",
                 declared, ", and only ", known, " bytes are understood");
 }
 

@@ -1,0 +1,109 @@
+// The C functions that run the engine: describe a Job, then hand it to its device's back end.
+#include "api/boundary.hpp"
+#include "core/describe.hpp"
+#include "cpu/backend.hpp"
+#include "cuda/backend.hpp"
+#include "frequencies/rope.hpp"
+
+namespace ropekit::api {
+namespace {
+
+// Keeps alive a spectrum that was computed for one call.
+class RopeAngles : public core::Angles {
+ public:
+  RopeAngles(const ropekit_rope* rope, int64_t seq_len) {
+    geometry = &pointee(rope, "rope").geometry;
+    spectrum = &rope->spectrum_for_call(seq_len, scratch_);
+  }
+  RopeAngles(const RopeAngles&) = delete;
+  RopeAngles& operator=(const RopeAngles&) = delete;
+
+ private:
+  std::optional<core::Spectrum> scratch_;
+};
+
+const ropekit_call& checked(const ropekit_call* pointer) {
+  const ropekit_call& call = tagged(pointer, "call");
+  if (call.norm != nullptr) tagged(call.norm, "norm");
+  if (call.store != nullptr) tagged(call.store, "store");
+  return call;
+}
+
+bool runs(const ropekit_call& call) { return (call.flags & ROPEKIT_VALIDATE_ONLY) == 0; }
+bool on_cpu(const core::Job& job) { return job.device.type == ROPEKIT_CPU; }
+
+void run_rotation(const core::Job& job) {
+  if (on_cpu(job)) return cpu::rotate(job);
+  job.problem.fused ? cuda::rotate_fused(job) : cuda::rotate_plain(job);
+}
+
+void rotate(const core::Angles& angles, const ropekit_call& call) {
+  core::Job job;
+  core::describe_rotation(angles, call, job);
+  if (runs(call)) run_rotation(job);
+}
+
+void norm_backward(const core::Angles& angles, const ropekit_call& call,
+                   const ropekit_gradients& gradients) {
+  core::Job job;
+  const core::NormBackward backward = core::describe_norm_backward(angles, call, gradients, job);
+  if (!runs(call)) return;
+  on_cpu(job) ? cpu::norm_backward(job, backward) : cuda::norm_backward(job, backward);
+}
+
+}  // namespace
+}  // namespace ropekit::api
+
+using namespace ropekit;
+using namespace ropekit::api;
+
+ropekit_status ropekit_apply(const ropekit_tables* tables, const ropekit_call* call) {
+  return guarded([&] { rotate({.tables = &tagged(tables, "tables")}, checked(call)); });
+}
+
+ropekit_status ropekit_rope_apply(const ropekit_rope* rope, const ropekit_call* call) {
+  return guarded([&] {
+    const ropekit_call& known = checked(call);
+    rotate(RopeAngles(rope, known.seq_len), known);
+  });
+}
+
+ropekit_status ropekit_rope_shift(const ropekit_rope* rope, const ropekit_shift* shift) {
+  return guarded([&] {
+    const ropekit_shift& known = tagged(shift, "shift");
+    core::Job job;
+    core::describe_shift(RopeAngles(rope, known.seq_len), known, job);
+    run_rotation(job);
+  });
+}
+
+ropekit_status ropekit_rope_tables(const ropekit_rope* rope, const ropekit_tensor* positions,
+                                   int64_t seq_len, const ropekit_tensor* cos,
+                                   const ropekit_tensor* sin, void* stream) {
+  return guarded([&] {
+    core::Job job;
+    job.stream = stream;
+    const core::TableOutput output =
+        core::describe_table_output(RopeAngles(rope, seq_len), pointee(positions, "positions"),
+                                    pointee(cos, "cos"), pointee(sin, "sin"), job);
+    on_cpu(job) ? cpu::write_tables(job, output) : cuda::write_tables(job, output);
+  });
+}
+
+ropekit_status ropekit_norm_backward(const ropekit_rope* rope, const ropekit_tables* tables,
+                                     const ropekit_call* call, const ropekit_gradients* gradients) {
+  return guarded([&] {
+    core::require((rope == nullptr) != (tables == nullptr),
+                  "either a rope or tables must be given, but got ",
+                  rope == nullptr ? "neither" : "both");
+    const ropekit_call& known = checked(call);
+    const ropekit_gradients& wanted = tagged(gradients, "gradients");
+    if (rope != nullptr) return norm_backward(RopeAngles(rope, known.seq_len), known, wanted);
+    norm_backward({.tables = &tagged(tables, "tables")}, known, wanted);
+  });
+}
+
+ropekit_status ropekit_norm_backward_workspace(const ropekit_call* call, size_t* bytes) {
+  return guarded(
+      [&] { pointee(bytes, "bytes") = core::norm_backward_workspace_bytes(checked(call)); });
+}
