@@ -1,0 +1,24 @@
+"""Rotary position embedding for every convention and layout, on CPUs and NVIDIA GPUs."""
+
+from ropekit._apply import apply
+from ropekit._core import version as __version__
+from ropekit._process import check, info, set_num_threads, synchronize
+from ropekit._rope import Rope
+from ropekit._stages import Norm, Store
+
+__all__ = [
+    "Norm",
+    "Rope",
+    "Store",
+    "__version__",
+    "apply",
+    "check",
+    "info",
+    "set_num_threads",
+    "synchronize",
+]
+
+# Pickles and reprs name a class by its module, and only this one is public.
+for _public in (Norm, Rope, Store):
+    _public.__module__ = __name__
+del _public

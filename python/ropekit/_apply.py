@@ -1,0 +1,69 @@
+"""Rotation by the caller's tables."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ropekit import _direct
+from ropekit._arrays import Array
+from ropekit._stages import Norm, Store
+
+
+def apply(
+    q: Array,
+    k: Array | None = None,
+    *,
+    cos: Array | None = None,
+    sin: Array | None = None,
+    angles: Array | None = None,
+    pairing: str = "half",
+    rotary_dim: int | None = None,
+    rotary_offset: int = 0,
+    blocks: int = 1,
+    rounding: str = "once",
+    layout: str | None = None,
+    positions: Array | None = None,
+    offsets: int | Array | None = None,
+    cu_seqlens: Array | None = None,
+    adjoint: bool = False,
+    inplace: bool = False,
+    out: Array | tuple[Array, Array] | None = None,
+    norm: Norm | None = None,
+    store: Store | None = None,
+) -> Any:
+    """Rotates q, and k if given, by ``cos`` and ``sin``, or by ``angles`` in radians.
+
+    Args:
+        q, k: NumPy, PyTorch or CuPy arrays with the same tokens. They are never copied.
+        cos, sin, angles: ``[rows, w]``, or ``[batch or 1, rows, w]`` for a table per sequence, with
+            one value per pair or per channel. A token reads the row at its position.
+        pairing: ``"half"``, ``"interleaved"`` or ``"interleaved_to_half"``.
+        rotary_dim: How many channels turn. Required unless ``w`` is the head size.
+        rotary_offset: The first channel that turns. A negative one counts from the head's end.
+        blocks: Pairs form inside each of this many equal blocks of the window.
+        rounding: ``"once"``, or ``"eager"`` for the bits of ``x * cos + rotate_half(x) * sin``.
+        layout: ``"bshd"``, ``"bhsd"`` or ``"sbhd"``, which 4-D input must name; or ``"thd"``.
+        positions: One per token. Without it, a token's position is its index in its sequence.
+        offsets: Added to the positions: an int; one per token beside ``positions``; or else one per
+            sequence.
+        cu_seqlens: ``[batch + 1]`` boundaries that cut ``"thd"`` input into sequences.
+        adjoint: Apply the transposed map, which is the backward pass.
+        inplace: Overwrite q and k.
+        out: Where to write, in the form of the result.
+        norm: An RMS norm before the rotation.
+        store: A write to a paged cache after it.
+
+    Returns:
+        q alone when k is omitted, else ``(q, k)``, in the input's kind, type and memory order.
+    """
+    return _direct.rotate(
+        (cos, sin, angles, pairing, rotary_dim, rotary_offset, blocks, rounding),
+        q,
+        k,
+        (layout, positions, offsets, cu_seqlens, None),
+        adjoint,
+        inplace,
+        out,
+        norm,
+        store,
+    )

@@ -1,0 +1,63 @@
+"""Rotation without a table."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ropekit import _direct
+from ropekit._arrays import Array, namespace
+from ropekit._rope_settings import RopeSettings
+from ropekit._stages import Norm, Store
+
+
+class Rope(RopeSettings):
+    __doc__ = RopeSettings.__doc__
+
+    def __call__(
+        self,
+        q: Array,
+        k: Array | None = None,
+        *,
+        seq_len: int | None = None,
+        layout: str | None = None,
+        positions: Array | None = None,
+        offsets: int | Array | None = None,
+        cu_seqlens: Array | None = None,
+        adjoint: bool = False,
+        inplace: bool = False,
+        out: Array | tuple[Array, Array] | None = None,
+        norm: Norm | None = None,
+        store: Store | None = None,
+    ) -> Any:
+        """Rotates q, and k if given, by exact angles that the kernel finds from the positions.
+
+        ``seq_len`` is the whole sequence's length, which dynamic NTK and LongRoPE require.
+        Positions may be negative or fractional. With axes they are ``[axes or 1, tokens...]``.
+        The other arguments and the result are those of `ropekit.apply`.
+        """
+        placement = (layout, positions, offsets, cu_seqlens, seq_len)
+        return _direct.rotate(self._native, q, k, placement, adjoint, inplace, out, norm, store)
+
+    def tables(
+        self, positions: Array, *, dtype: Any = None, seq_len: int | None = None
+    ) -> tuple[Array, Array]:
+        """``(cos, sin)`` at ``positions``, one value per pair, amplitude included.
+
+        They are of the kind of ``positions`` and on its device, in float32 by default.
+        """
+        namespace(positions, "positions")
+        tokens = positions.shape if self._axes is None else positions.shape[1:]
+        shape = (*tokens, self.rotary_dim // 2)
+        return _direct.tables(
+            self._native, positions, shape, "float32" if dtype is None else dtype, seq_len
+        )
+
+    def shift(
+        self, k_cache: Array, slots: Array, delta: int | Array, *, seq_len: int | None = None
+    ) -> None:
+        """Moves the cached keys in ``slots`` by ``delta`` positions, in place.
+
+        ``k_cache`` is ``[pages, page_size, heads, head_size]``. Negative slots are skipped, and
+        ``delta`` is an int or one per slot. The amplitude is not applied again.
+        """
+        _direct.shift(self._native, k_cache, slots, delta, seq_len)
