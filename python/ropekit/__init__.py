@@ -1,5 +1,6 @@
 """Rotary position embedding for every convention and layout, on CPUs and NVIDIA GPUs."""
 
+from ropekit import _routes
 from ropekit._apply import apply
 from ropekit._core import version as __version__
 from ropekit._process import check, info, set_num_threads, synchronize
@@ -22,3 +23,5 @@ __all__ = [
 for _public in (Norm, Rope, Store):
     _public.__module__ = __name__
 del _public
+
+_routes.register_with_torch()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ropekit import _direct
+from ropekit import _routes
 from ropekit._arrays import Array
 from ropekit._stages import Norm, Store
 
@@ -56,7 +56,7 @@ def apply(
     Returns:
         q alone when k is omitted, else ``(q, k)``, in the input's kind, type and memory order.
     """
-    return _direct.rotate(
+    return _routes.current().rotate(
         (cos, sin, angles, pairing, rotary_dim, rotary_offset, blocks, rounding),
         q,
         k,

@@ -5,11 +5,13 @@ from __future__ import annotations
 from typing import Any, TypeAlias
 
 from ropekit import _core
-from ropekit._arrays import Array, empty_beside, empty_like, mark_written
+from ropekit._arrays import Array, empty_beside, empty_like, mark_written, namespace
+from ropekit._rope_settings import RopeSettings
 from ropekit._stages import Norm, Store
 
 # cos, sin, angles, pairing, rotary_dim, rotary_offset, blocks, rounding
 Tables: TypeAlias = tuple[Array, Array, Array, str, int | None, int, int, str]
+Source: TypeAlias = RopeSettings | Tables
 # layout, positions, offsets, cu_seqlens, seq_len
 Placement: TypeAlias = tuple[str | None, Array, Array, Array, int | None]
 
@@ -28,8 +30,15 @@ def given_outputs(k: Array | None, inplace: bool, out: Any) -> tuple[Array, Arra
     raise TypeError(f"out must be {wanted}, but got {got}")
 
 
+def check_stages(norm: object, store: object) -> None:
+    if norm is not None and not isinstance(norm, Norm):
+        raise TypeError(f"norm must be a ropekit.Norm, but got {type(norm).__name__}")
+    if store is not None and not isinstance(store, Store):
+        raise TypeError(f"store must be a ropekit.Store, but got {type(store).__name__}")
+
+
 def rotate(
-    source: _core.Rope | Tables,
+    source: Source,
     q: Array,
     k: Array | None,
     placement: Placement,
@@ -39,18 +48,16 @@ def rotate(
     norm: Norm | None,
     store: Store | None,
 ) -> Any:
-    if norm is not None and not isinstance(norm, Norm):
-        raise TypeError(f"norm must be a ropekit.Norm, but got {type(norm).__name__}")
-    if store is not None and not isinstance(store, Store):
-        raise TypeError(f"store must be a ropekit.Store, but got {type(store).__name__}")
-
+    if norm is not None or store is not None:
+        check_stages(norm, store)
     if out is not None:
         q_out, k_out = given_outputs(k, inplace, out)
     elif inplace:
         q_out, k_out = None, None
     else:
         q_out, k_out = empty_like(q, "q"), None if k is None else empty_like(k, "k")
-    _core.rotate(source, q, k, q_out, k_out, placement, bool(adjoint), norm, store)
+    angles = source if isinstance(source, tuple) else source._native
+    _core.rotate(angles, q, k, q_out, k_out, placement, bool(adjoint), norm, store)
 
     if inplace:
         q_out, k_out = q, k
@@ -62,7 +69,7 @@ def rotate(
 
 
 def norm_backward(
-    source: _core.Rope | Tables,
+    source: Source,
     q: Array,
     k: Array | None,
     placement: Placement,
@@ -78,19 +85,28 @@ def norm_backward(
     grads = (q_grad, k_grad, q_weight_grad, k_weight_grad)
     words = _core.norm_backward_workspace(q, k, placement) // 4
     workspace = empty_beside(q, "q", (words,), "float32")
-    _core.norm_backward(source, q, k, placement, norm, (q_out_grad, k_out_grad, *grads), workspace)
+    angles = source if isinstance(source, tuple) else source._native
+    _core.norm_backward(angles, q, k, placement, norm, (q_out_grad, k_out_grad, *grads), workspace)
     return grads
 
 
+def empty_tables(rope: RopeSettings, positions: Array, dtype: Any) -> tuple[Array, Array]:
+    namespace(positions, "positions")
+    tokens = positions.shape if rope.axes is None else positions.shape[1:]
+    cos = empty_beside(positions, "positions", (*tokens, rope.rotary_dim // 2), dtype)
+    return cos, empty_like(cos, "cos")
+
+
 def tables(
-    rope: _core.Rope, positions: Array, shape: tuple[int, ...], dtype: Any, seq_len: int | None
+    rope: RopeSettings, positions: Array, dtype: Any, seq_len: int | None
 ) -> tuple[Array, Array]:
-    cos = empty_beside(positions, "positions", shape, dtype)
-    sin = empty_like(cos, "cos")
-    _core.tables(rope, positions, cos, sin, seq_len)
+    cos, sin = empty_tables(rope, positions, dtype)
+    _core.tables(rope._native, positions, cos, sin, seq_len)
     return cos, sin
 
 
-def shift(rope: _core.Rope, k_cache: Array, slots: Array, delta: Any, seq_len: int | None) -> None:
-    _core.shift(rope, k_cache, slots, delta, seq_len)
+def shift(
+    rope: RopeSettings, k_cache: Array, slots: Array, delta: Any, seq_len: int | None
+) -> None:
+    _core.shift(rope._native, k_cache, slots, delta, seq_len)
     mark_written(k_cache)

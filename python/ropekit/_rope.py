@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ropekit import _direct
-from ropekit._arrays import Array, namespace
+from ropekit import _routes
+from ropekit._arrays import Array
 from ropekit._rope_settings import RopeSettings
 from ropekit._stages import Norm, Store
 
@@ -36,7 +36,7 @@ class Rope(RopeSettings):
         The other arguments and the result are those of `ropekit.apply`.
         """
         placement = (layout, positions, offsets, cu_seqlens, seq_len)
-        return _direct.rotate(self._native, q, k, placement, adjoint, inplace, out, norm, store)
+        return _routes.current().rotate(self, q, k, placement, adjoint, inplace, out, norm, store)
 
     def tables(
         self, positions: Array, *, dtype: Any = None, seq_len: int | None = None
@@ -45,12 +45,9 @@ class Rope(RopeSettings):
 
         They are of the kind of ``positions`` and on its device, in float32 by default.
         """
-        namespace(positions, "positions")
-        tokens = positions.shape if self._axes is None else positions.shape[1:]
-        shape = (*tokens, self.rotary_dim // 2)
-        return _direct.tables(
-            self._native, positions, shape, "float32" if dtype is None else dtype, seq_len
-        )
+        dtype = "float32" if dtype is None else dtype
+        cos, sin = _routes.current().tables(self, positions, dtype, seq_len)
+        return cos, sin
 
     def shift(
         self, k_cache: Array, slots: Array, delta: int | Array, *, seq_len: int | None = None
@@ -60,4 +57,4 @@ class Rope(RopeSettings):
         ``k_cache`` is ``[pages, page_size, heads, head_size]``. Negative slots are skipped, and
         ``delta`` is an int or one per slot. The amplitude is not applied again.
         """
-        _direct.shift(self._native, k_cache, slots, delta, seq_len)
+        _routes.current().shift(self, k_cache, slots, delta, seq_len)
