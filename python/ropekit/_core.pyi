@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any
 
 from ropekit._direct import Placement, Tables
@@ -35,6 +36,34 @@ def norm_backward(
 ) -> None: ...
 def shift(rope: Rope, k_cache: Any, slots: Any, delta: Any, seq_len: int | None, /) -> None: ...
 def tables(rope: Rope, positions: Any, cos: Any, sin: Any, seq_len: int | None, /) -> None: ...
+
+# The vendors' operators. AITER's are named without "_impl", and take positional arguments.
+aiter: dict[str, Callable[..., None]]
+
+def cambricon_rotary(
+    output: Any,
+    input: Any,
+    sin_cache: Any,
+    cos_cache: Any,
+    position_ids: Any,
+    cu_seqlens: Any,
+    interleaved: bool,
+    discrete: bool,
+    dynamic_ntk: bool,
+    max_seqlen: int,
+    /,
+) -> None: ...
+def cambricon_glm6b_rotary(
+    output: Any, input: Any, sin_cache: Any, cos_cache: Any, position_ids: Any, interleaved: bool, /
+) -> None: ...
+def ascend_rotary_pos_emb(
+    q: Any, k: Any, cos: Any, sin: Any, layout: int, rotary_mode: str, /
+) -> None: ...
+def ascend_muls(x: Any, scalar: float, out: Any, /) -> None: ...
+
+# For the benchmark: bfloat16 [B, S, heads, Dh] in place, [S, Dh] tables, and a flat scratch.
+def ascend_rope_fused(q: Any, k: Any, cos: Any, sin: Any, /) -> None: ...
+def ascend_rope_manual(q: Any, k: Any, cos: Any, sin: Any, scratch: Any, /) -> None: ...
 
 class Rope:
     @staticmethod

@@ -3,6 +3,7 @@
 
 #include "bindings/arrays.hpp"
 #include "bindings/calls.hpp"
+#include "bindings/compat.hpp"
 #include "bindings/rope_object.hpp"
 #include "core/error.hpp"
 #include "ropekit/ropekit.hpp"
@@ -65,4 +66,5 @@ NB_MODULE(_core, module) {
   module.def("synchronize", ropekit::synchronize, nb::call_guard<nb::gil_scoped_release>());
   ropekit::python::bind_rope(module);
   ropekit::python::bind_calls(module);
+  ropekit::python::bind_compat(module);
 }
