@@ -16,6 +16,8 @@ from bench.cases import Case
 from bench.inputs import Step
 from bench.reference import rotate
 
+_BLOCK = 64  # random tokens, repeated to fill the file quickly
+
 # A child's peak starts from its parent's size, so a small process starts the command and reports.
 _LAUNCHER = """
 import resource, subprocess, sys
@@ -27,10 +29,13 @@ sys.exit(status)
 
 def _write_files(case: Case, before: Path, after: Path) -> None:
     step = Step(case, "cpu")
-    q = step.random(case.tokens, case.q_heads, case.head_dim)
+    block = step.random(_BLOCK, case.q_heads, case.head_dim)
+    q = block.repeat(case.tokens // _BLOCK, 1, 1)
     save_file({"q": q}, before)
-    for rows, positions in zip(q.chunk(64), step.index.chunk(64), strict=True):
-        rows.copy_(rotate(case, rows.double(), *cos_and_sin(case, positions)))
+    cos, sin = (table.float() for table in cos_and_sin(case, step.index))
+    for start in range(0, case.tokens, _BLOCK):
+        rows = slice(start, start + _BLOCK)
+        q[rows] = rotate(case, block.float(), cos[rows], sin[rows])
     save_file({"q": q}, after)
 
 
