@@ -39,12 +39,15 @@ ROPEKIT_OPERATION Integer blend(bool condition, Integer if_true, Integer if_fals
   return (if_true & mask) | (if_false & ~mask);
 }
 
-// Shifts right by at least one bit, and rounds.
+// After this, shifting the low `count` bits away rounds the value.
 template <Round mode>
-ROPEKIT_OPERATION uint32_t drop_bits(uint32_t value, uint32_t count) {
-  if constexpr (mode != Round::toward_zero) value += 1U << (count - 1);
-  if constexpr (kTiesToEven<mode>) value -= ~((value - (1U << (count - 1))) >> count) & 1U;
-  return value >> count;
+ROPEKIT_OPERATION uint32_t add_rounding(uint32_t value, int32_t count) {
+  const uint32_t half = 1U << (count - 1);
+  if constexpr (kTiesToEven<mode>) {
+    return value + (half - 1) + ((value >> count) & 1U);
+  } else {
+    return mode == Round::ties_away ? value + half : value;
+  }
 }
 
 inline constexpr uint32_t kMagnitudeBits = 0x7fffffff;
@@ -62,13 +65,14 @@ ROPEKIT_OPERATION float widen(Float16 value) {
   asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(value.bits));
   return result;
 #else
-  const uint32_t bits = value.bits;
-  const uint32_t magnitude = bits & 0x7fffU;
-  const uint32_t rebias = blend(magnitude >= 0x7c00, 2 * kFloat16Rebias, kFloat16Rebias);
-  const float subnormal = static_cast<float>(static_cast<int32_t>(magnitude)) * 0x1p-24F;
+  const uint32_t bits = uint32_t{value.bits} << 16;
+  const uint32_t magnitude = (bits & kMagnitudeBits) >> 3;
+  const auto shifted = static_cast<int32_t>(magnitude);
+  const uint32_t rebias = blend(shifted >= 0x7c00 << 13, 2 * kFloat16Rebias, kFloat16Rebias);
+  const float subnormal = static_cast<float>(shifted) * 0x1p-37F;
   const uint32_t wide =
-      blend(magnitude < 0x400, same_bits<uint32_t>(subnormal), (magnitude << 13) + rebias);
-  return same_bits<float>(wide | ((bits ^ magnitude) << 16));
+      blend(shifted < 0x400 << 13, same_bits<uint32_t>(subnormal), magnitude + rebias);
+  return same_bits<float>(wide | (bits & ~kMagnitudeBits));
 #endif
 }
 
@@ -83,8 +87,23 @@ ROPEKIT_OPERATION BFloat16 to_bfloat16(float value) {
 #endif
   {
     const auto bits = same_bits<uint32_t>(value);
-    const bool is_nan = (bits & kMagnitudeBits) > kInfinityBits;
-    return {static_cast<uint16_t>(is_nan ? kNarrowNan : drop_bits<mode>(bits, 16))};
+    const bool is_nan = value != value;
+    return {
+        static_cast<uint16_t>(blend(is_nan, kNarrowNan << 16, add_rounding<mode>(bits, 16)) >> 16)};
+  }
+}
+
+// How many times 2^-24 a magnitude below 2^-14 is. For a larger one the result means nothing.
+template <Round mode>
+ROPEKIT_OPERATION int32_t float16_subnormal(uint32_t magnitude) {
+  if constexpr (kTiesToEven<mode>) {
+    // Floats just above one half are 2^-24 apart, so the sum does the rounding.
+    const float sum = same_bits<float>(magnitude) + 0.5F;
+    return static_cast<int32_t>(same_bits<uint32_t>(sum) - same_bits<uint32_t>(0.5F));
+  } else {
+    const uint32_t small = blend(magnitude < kFloat16Rebias + (1U << 23), magnitude, 0U);
+    const auto halves = static_cast<int32_t>(same_bits<float>(small) * 0x1p25F);
+    return (halves + int32_t{mode == Round::ties_away}) >> 1;
   }
 }
 
@@ -100,15 +119,15 @@ ROPEKIT_OPERATION Float16 to_float16(float value) {
   {
     const auto bits = same_bits<uint32_t>(value);
     const uint32_t magnitude = bits & kMagnitudeBits;
-    // Below float16's smallest exponent, each step down drops one more bit of the significand.
-    const uint32_t exponent = magnitude >> 23;
-    const uint32_t scale = exponent > 113 ? 113 : exponent < 101 ? 101 : exponent;
-    const uint32_t significand = magnitude - (((exponent > 113 ? 113 : exponent) - 1) << 23);
-    const uint32_t rounded = drop_bits<mode>(significand, 126 - scale);
     const bool stays_finite = mode == Round::toward_zero && magnitude != kInfinityBits;
-    const uint32_t limit = 0x7c00U - static_cast<uint32_t>(stays_finite);
-    const uint32_t narrow = (rounded < limit ? rounded : limit) | ((bits >> 16) & 0x8000U);
-    return {static_cast<uint16_t>(blend(magnitude > kInfinityBits, kNarrowNan, narrow))};
+    const int32_t limit = stays_finite ? 0x7bff : 0x7c00;
+    const auto normal =
+        static_cast<int32_t>(add_rounding<mode>(magnitude - kFloat16Rebias, 13) >> 13);
+    const auto size = same_bits<float>(magnitude);
+    const int32_t finite =
+        blend(size < 0x1p-14F, float16_subnormal<mode>(magnitude), normal < limit ? normal : limit);
+    const uint32_t narrow = static_cast<uint32_t>(finite) | ((bits ^ magnitude) >> 16);
+    return {static_cast<uint16_t>(blend(value != value, kNarrowNan, narrow))};
   }
 }
 
