@@ -185,6 +185,13 @@ def test_autograd_notices_each_write(stem, device):
     assert all(x._version == 0 for x in case.inputs)
 
 
+@pytest.mark.parametrize("stem", SBHD_STEMS)
+def test_no_heads_is_no_work(stem, device):
+    case = Case(stem, device)
+    results = case.call("_fwd", *[x[:, :, :0] for x in case.inputs])
+    assert (results[1] if "2c" in stem else results).shape == (SEQ, BATCH, 0, HEAD)
+
+
 def test_numpy_arrays_and_the_vendors_keywords_work():
     case = Case("rope_cached_2c", "cpu", (1, True, True), 16)
     x, y, cos, sin = (tensor.numpy() for tensor in [*case.inputs, *case.tables])

@@ -67,6 +67,15 @@ def test_the_positions_of_a_padded_batch_may_be_flat(device):
     assert_rounded(x, expected)
 
 
+def test_a_batch_without_tokens_is_no_work(device):
+    table = random(ROWS, HEAD, device=device)
+    for x, cu_seqlens in [
+        (queries(0, device=device), indices([0, 0], device)),
+        (queries(2, 0, device=device), None),
+    ]:
+        assert apply_rotary(x, table, table, None, cu_seqlens, False, False, False, 0) is x
+
+
 def test_tokens_past_the_packed_total_are_not_written(device):
     x = queries(6, device=device)
     cos, sin = random(2, ROWS, HEAD, device=device)

@@ -161,6 +161,14 @@ def test_numpy_arrays_keep_their_kind_and_type(dtype):
     assert result.tolist() == [10, 8, 6, 4, 2, 0]
 
 
+@pytest.mark.gpu
+def test_cupy_arrays_keep_their_kind():
+    cupy = pytest.importorskip("cupy")
+    result = muls(cupy.arange(6, dtype=cupy.float16)[::-2], 2)
+    assert isinstance(result, cupy.ndarray)
+    assert result.tolist() == [10, 6, 2]
+
+
 def test_bad_arguments_are_named_and_nothing_changes(device):
     x = torch.arange(8.0, device=device)
     for arguments, out, error, message in [

@@ -105,14 +105,13 @@ inline KernelStatus invokeRotaryEmbedding(
     const bool packed = cu_seq_lens != nullptr;
     const int64_t tokens = detail::product(batch, max_seq_len, "batch * max_seq_len");
     const auto data = [&](const void* memory, int64_t seq_stride, int64_t head_stride) {
-      const Tensor padded =
-          Tensor::strided(memory, data_type, {batch, max_seq_len, head_num, head_size},
-                          {detail::product(max_seq_len, seq_stride, "a sequence's size"),
-                           seq_stride, head_stride, 1},
-                          device);
-      return packed ? Tensor::strided(memory, data_type, {tokens, head_num, head_size},
-                                      {seq_stride, head_stride, 1}, device)
-                    : padded;
+      if (packed) {
+        return Tensor::strided(memory, data_type, {tokens, head_num, head_size},
+                               {seq_stride, head_stride, 1}, device);
+      }
+      const int64_t batch_stride = detail::product(max_seq_len, seq_stride, "a sequence's size");
+      return Tensor::strided(memory, data_type, {batch, max_seq_len, head_num, head_size},
+                             {batch_stride, seq_stride, head_stride, 1}, device);
     };
     const auto table = [&](const void* memory) {
       return Tensor::strided(

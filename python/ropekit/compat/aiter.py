@@ -19,14 +19,28 @@ from ropekit import _core
 from ropekit._arrays import Array, empty_beside, empty_like, mark_written
 
 if TYPE_CHECKING:
-    from ropekit.compat._aiter_autograd import RoPE as RoPE
-    from ropekit.compat._aiter_autograd import RoPE2D as RoPE2D
-    from ropekit.compat._aiter_autograd import RoPECached as RoPECached
-    from ropekit.compat._aiter_autograd import RoPETHD as RoPETHD
+    from ropekit.compat._aiter_autograd import RoPE, RoPE2D, RoPECached, RoPETHD
+
+__all__ = [
+    "RoPE", "RoPE2D", "RoPECached", "RoPETHD", "rope_2c_bwd", "rope_2c_bwd_impl", "rope_2c_fwd",
+    "rope_2c_fwd_impl", "rope_2c_fwd_inplace", "rope_2d_bwd", "rope_2d_bwd_impl", "rope_2d_fwd",
+    "rope_2d_fwd_impl", "rope_2d_fwd_inplace", "rope_bwd", "rope_bwd_impl", "rope_cached_2c_bwd",
+    "rope_cached_2c_bwd_impl", "rope_cached_2c_fwd", "rope_cached_2c_fwd_impl",
+    "rope_cached_2c_fwd_inplace", "rope_cached_bwd", "rope_cached_bwd_impl", "rope_cached_fwd",
+    "rope_cached_fwd_impl", "rope_cached_fwd_inplace", "rope_cached_positions_2c_fwd",
+    "rope_cached_positions_2c_fwd_impl", "rope_cached_positions_2c_fwd_inplace",
+    "rope_cached_positions_fwd", "rope_cached_positions_fwd_impl",
+    "rope_cached_positions_fwd_inplace", "rope_cached_positions_offsets_2c_fwd",
+    "rope_cached_positions_offsets_2c_fwd_impl", "rope_cached_positions_offsets_2c_fwd_inplace",
+    "rope_cached_positions_offsets_fwd", "rope_cached_positions_offsets_fwd_impl",
+    "rope_cached_positions_offsets_fwd_inplace", "rope_fwd", "rope_fwd_impl", "rope_fwd_inplace",
+    "rope_thd_bwd", "rope_thd_bwd_impl", "rope_thd_fwd", "rope_thd_fwd_impl",
+    "rope_thd_fwd_inplace",
+]  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:
-    if name not in ("RoPE", "RoPECached", "RoPETHD", "RoPE2D"):
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from ropekit.compat import _aiter_autograd  # imports torch
 
