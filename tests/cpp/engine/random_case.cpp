@@ -1,0 +1,539 @@
+// Draws valid calls, and then puts faults in the indices of some.
+#include <numeric>
+
+#include "engine/case.hpp"
+#include "ropekit/error.hpp"
+
+namespace ropekit::test {
+namespace {
+
+struct HeadShape {
+  int64_t count;
+  int64_t size;
+};
+
+class Generator {
+ public:
+  Generator(uint64_t seed, Size size, ropekit_device device)
+      : random_(seed), size_(size), device_(device) {}
+
+  Case generate() {
+    const int64_t draw = random_.between(0, 99);
+    arguments_.entry = draw < 70   ? Entry::rotate
+                       : draw < 90 ? Entry::norm_backward
+                       : draw < 96 ? Entry::shift
+                                   : Entry::tables;
+    const bool on_tokens = is(Entry::rotate) || is(Entry::norm_backward);
+    const bool has_rope = !on_tokens || random_.percent(45);
+    dtype_ = data_type();
+    grain_ = std::max<int64_t>(random_.pick({16, 16, 8, 1}) / bytes_of(dtype_), 1);
+    call_.layout = on_tokens ? random_.pick({ROPEKIT_BSHD, ROPEKIT_SBHD, ROPEKIT_BHSD, ROPEKIT_THD,
+                                             ROPEKIT_THD, ROPEKIT_NO_LAYOUT})
+                             : random_.pick({ROPEKIT_BSHD, ROPEKIT_THD});
+    dims_ = Dims::of(call_.layout);
+
+    draw_window(has_rope);
+    draw_counts();
+    if (has_rope) make_rope();
+    if (on_tokens) draw_call();
+    if (is(Entry::shift)) draw_shift();
+    if (is(Entry::tables)) draw_table_output();
+    if (is(Entry::norm_backward)) add_gradients();
+    if (size_ == Size::small && random_.percent(12)) break_a_rule(test_, random_);
+    return std::move(test_);
+  }
+
+ private:
+  [[nodiscard]] bool is(Entry entry) const { return arguments_.entry == entry; }
+  int32_t data_type() {
+    return random_.pick({ROPEKIT_FLOAT32, ROPEKIT_FLOAT16, ROPEKIT_BFLOAT16, ROPEKIT_FLOAT64});
+  }
+  int32_t index_type() { return random_.pick({ROPEKIT_INT32, ROPEKIT_INT64}); }
+
+  // Lengths, strides and addresses are multiples of one grain, so that wide accesses are common.
+  // Now and then a single one is not, and that alone must narrow the accesses.
+  int64_t grain() { return random_.percent(1) ? random_.between(1, grain_) : grain_; }
+  int64_t grains(int64_t least, int64_t most) {
+    const int64_t unit = grain();
+    return unit * random_.between(least, most);
+  }
+
+  // ---- Tensors ----
+
+  // A view of fresh junk, with its dimensions in any order and direction, and maybe with gaps.
+  ropekit_tensor place(int32_t dtype, const Shape& shape, bool gaps = true) {
+    const auto ndim = static_cast<int32_t>(shape.size());
+    ropekit_tensor tensor{.dtype = dtype, .ndim = ndim, .device = device_};
+    std::vector<int> order(ndim);
+    std::iota(order.rbegin(), order.rend(), 0);
+    const bool wild = random_.percent(grain_ == 1 || is_integer(dtype) ? 25 : 1);
+    if (wild || random_.percent(40)) random_.shuffle(std::span(order).subspan(wild ? 0 : 1));
+
+    int64_t stride = wild && gaps ? random_.between(1, 2) : 1;
+    int64_t origin = 0;
+    int64_t elements = 1;
+    for (const int dim : order) {
+      const int64_t span = stride * std::max<int64_t>(shape[dim] - 1, 0);
+      const bool reversed = (wild || dim != ndim - 1) && random_.percent(8);
+      tensor.shape[dim] = shape[dim];
+      tensor.strides[dim] = reversed ? -stride : stride;
+      origin += reversed ? span : 0;
+      elements += span;
+      stride += span;
+      if (gaps && random_.percent(20)) stride += grains(1, 3);
+    }
+    const int64_t bytes = bytes_of(dtype);
+    const int64_t skew = grains(0, 7) * bytes;
+    const int64_t used = element_count(tensor) > 0 ? elements * bytes : 0;
+    set_offset(tensor, test_.memory.reserve(used, skew, random_) + origin * bytes);
+    return tensor;
+  }
+
+  // A tensor that is only read may be an expanded view.
+  ropekit_tensor maybe_expanded(ropekit_tensor tensor) {
+    if (random_.percent(8)) tensor.strides[random_.between(0, tensor.ndim - 1)] = 0;
+    return tensor;
+  }
+
+  ropekit_tensor filled(const ropekit_tensor& tensor, double least, double most) {
+    test_.memory.fill(tensor, [&] { return random_.real(least, most); });
+    return tensor;
+  }
+
+  ropekit_tensor integers(int32_t dtype, const Shape& shape, int64_t least, int64_t most) {
+    const ropekit_tensor tensor = maybe_expanded(place(dtype, shape));
+    test_.memory.fill(tensor, [&] { return static_cast<double>(random_.between(least, most)); });
+    return tensor;
+  }
+
+  void spoil_one(const ropekit_tensor& tensor, double value) {
+    if (element_count(tensor) == 0) return;
+    test_.memory.set(tensor, nth_index(tensor, random_.between(0, element_count(tensor) - 1)),
+                     value);
+  }
+
+  double far_index(int32_t dtype) {
+    return dtype == ROPEKIT_INT32 ? 0x1p31 - 1 : random_.pick({0x1p32, 0x1p32 + 1, 0x1p52});
+  }
+
+  [[nodiscard]] Shape token_shape(int64_t batch, int64_t length) const {
+    if (dims_.packed()) return {length};
+    return dims_.batch < dims_.step ? Shape{batch, length} : Shape{length, batch};
+  }
+
+  [[nodiscard]] Shape data_shape(HeadShape heads) const {
+    Shape shape(dims_.channel() + 1, heads.size);
+    if (!dims_.packed()) shape[dims_.batch] = batch_;
+    shape[dims_.step] = length_;
+    shape[dims_.head] = heads.count;
+    return shape;
+  }
+
+  // Separate tensors, or slices of one buffer: along its heads, or along each token's row.
+  std::vector<ropekit_tensor> place_data(const std::vector<HeadShape>& parts) {
+    HeadShape joined{0, parts[0].size};
+    int64_t row = grains(0, 1);
+    bool alike = true;
+    for (const HeadShape& part : parts) {
+      joined.count += part.count;
+      row += part.count * part.size;
+      alike = alike && part.size == joined.size;
+    }
+    const bool packed = random_.percent(35);
+    const bool by_heads = alike && random_.percent(50);
+    const HeadShape whole_shape = by_heads ? joined : HeadShape{1, row};
+    const ropekit_tensor whole =
+        packed ? place(dtype_, data_shape(whole_shape), false) : ropekit_tensor{};
+
+    std::vector<ropekit_tensor> result;
+    int64_t first = 0;
+    for (const HeadShape& part : parts) {
+      if (!packed) {
+        result.push_back(place(dtype_, data_shape(part)));
+      } else if (by_heads) {
+        result.push_back(slice(whole, dims_.head, first, part.count));
+      } else {
+        ropekit_tensor& view = result.emplace_back(slice(whole, dims_.channel(), first, part.size));
+        view.shape[dims_.head] = part.count;
+        view.strides[dims_.head] = part.size * view.strides[dims_.channel()];
+      }
+      first += part.count * (by_heads ? 1 : part.size);
+    }
+    return result;
+  }
+
+  // ---- Sizes ----
+
+  void draw_window(bool has_rope) {
+    window_.pairing = random_.pick({ROPEKIT_HALF, ROPEKIT_HALF, ROPEKIT_INTERLEAVED,
+                                    ROPEKIT_INTERLEAVED, ROPEKIT_INTERLEAVED_TO_HALF});
+    window_.blocks = random_.pick({1, 1, 1, 1, 2, 2, 3});
+    const int64_t most_pairs = !random_.percent(6) ? random_.pick({8, 40, 64})
+                               : has_rope          ? 256
+                                                   : 1300;
+    int64_t block_pairs = grains(1, std::max<int64_t>(most_pairs / window_.blocks / grain_, 1));
+    // Interleaved data can be an odd number of packets wide.
+    if (window_.pairing == ROPEKIT_INTERLEAVED && random_.percent(30)) {
+      block_pairs = std::max<int64_t>(block_pairs - grain_ / 2, 1);
+    }
+    window_.rotary_dim = 2 * block_pairs * window_.blocks;
+
+    const auto margin = [&](int chance) {
+      return random_.percent(chance) ? grains(1, random_.percent(8) ? 150 : 5) : 0;
+    };
+    const int64_t before = margin(25);
+    const int64_t after = margin(30);
+    const bool from_the_end = random_.percent(20);
+    window_.rotary_offset = from_the_end ? -window_.rotary_dim - after : before;
+    q_.size = before + window_.rotary_dim + after;
+    k_.size = from_the_end ? margin(70) + window_.rotary_dim + after : q_.size;
+    v_.size = random_.percent(70) ? k_.size : grains(1, random_.percent(10) ? 200 : 12);
+  }
+
+  void draw_counts() {
+    const auto heads = [&](int64_t size) {
+      if (random_.percent(2)) return int64_t{0};
+      const int64_t most = random_.percent(12) ? random_.pick({40, 130, 1100}) : 7;
+      return random_.between(1, std::clamp<int64_t>(14000 / size, 1, most));
+    };
+    q_.count = heads(q_.size);
+    k_.count = heads(k_.size);
+    v_.count = random_.percent(70) && v_.size <= k_.size ? k_.count : heads(v_.size);
+
+    const bool large = size_ == Size::large;
+    const int64_t row = (q_.count + 1) * q_.size + k_.count * k_.size;
+    const int64_t budget = large ? 1'200'000 : random_.pick({1000, 4000, 12000});
+    const int64_t tokens = std::clamp<int64_t>(budget / row, 2, large ? 40000 : 200);
+    batch_ = dims_.packed() ? 1 : random_.between(1, std::min<int64_t>(tokens, 5));
+    length_ = random_.between(large ? tokens / batch_ / 2 : 1, tokens / batch_);
+    if (!large && random_.percent(2))
+      (dims_.packed() || random_.percent(50) ? length_ : batch_) = 0;
+    sequences_ = batch_;
+  }
+
+  // ---- Angles ----
+
+  void make_rope() {
+    const auto pairs = static_cast<size_t>(window_.rotary_dim / 2);
+    std::vector<double>& frequencies = test_.frequencies;
+    frequencies.resize(pairs);
+    ropekit_rope_settings settings{
+        .struct_size = sizeof settings, .head_dim = q_.size, .window = window_};
+    const ropekit_scaling yarn{.struct_size = sizeof yarn,
+                               .rope_type = ROPEKIT_SCALING_YARN,
+                               .factor = 4,
+                               .original_max_position_embeddings = 4096,
+                               .attention_factor = 1.3};
+    if (random_.percent(40)) {
+      for (double& frequency : frequencies) frequency = random_.real(0, 1);
+      settings.inv_freq = frequencies.data();
+      settings.inv_freq_count = pairs;
+    } else {
+      settings.theta = random_.pick({100.0, 1e4, 1e6});
+      settings.scaling = random_.percent(30) ? &yarn : nullptr;
+      test_.amplitude = settings.scaling != nullptr ? yarn.attention_factor : 1;
+    }
+    if (!is(Entry::shift) && random_.percent(25)) {
+      const int64_t highest = random_.between(0, 3);
+      test_.axes.resize(pairs);
+      for (int32_t& axis : test_.axes) axis = static_cast<int32_t>(random_.between(0, highest));
+      settings.axes = test_.axes.data();
+      settings.axes_count = pairs;
+      axis_count_ = *std::max_element(test_.axes.begin(), test_.axes.end()) + 1;
+    }
+    ropekit_rope* rope = nullptr;
+    detail::throw_if_failed(ropekit_rope_create(&settings, &rope));
+    arguments_.rope.reset(rope, ropekit_rope_destroy);
+    detail::throw_if_failed(ropekit_rope_frequencies(rope, 0, frequencies.data(), pairs));
+  }
+
+  // Cosines and sines are unrelated numbers, so that no identity between them can hide a mistake.
+  void add_tables(int64_t rows) {
+    ropekit_tables& tables = arguments_.tables;
+    const bool two_tables = axis_count_ == 2;
+    const bool angles = !two_tables && random_.percent(25);
+    const bool eager = !angles && !given(arguments_.norm.q_weight) && random_.percent(25);
+    const int32_t dtype = eager ? dtype_ : data_type();
+    const int64_t width = window_.rotary_dim / (two_tables ? 2 : 1) / random_.between(1, 2);
+    const auto make = [&](ropekit_tensor& first, ropekit_tensor* second) {
+      Shape shape{std::max<int64_t>(rows + (faulty(4) ? -2 : random_.pick({0, 0, 2})), 0), width};
+      if ((!dims_.packed() || given(call_.cu_seqlens)) && random_.percent(40)) {
+        shape.insert(shape.begin(), random_.percent(75) ? sequences_ : 1);
+      }
+      const double most = angles ? random_.pick({4.0, 6e4}) : 1.2;
+      first = filled(maybe_expanded(place(dtype, shape)), -most, most);
+      if (second != nullptr) *second = filled(maybe_expanded(place(dtype, shape)), -most, most);
+    };
+    angles ? make(tables.angles, nullptr) : make(tables.cos, &tables.sin);
+    if (two_tables) make(tables.second_cos, &tables.second_sin);
+    if (two_tables && !given(call_.positions)) tables.grid_width = random_.between(0, 7);
+    tables.rounding = eager ? ROPEKIT_ROUND_EAGER : ROPEKIT_ROUND_ONCE;
+    tables.window = window_;
+    if (width == q_.size && random_.percent(50)) tables.window.rotary_dim = 0;
+    if (window_.blocks == 1 && random_.percent(50)) tables.window.blocks = 0;
+  }
+
+  // ---- Positions ----
+
+  // A GPU launches nothing for a call with no data, and so cannot see that call's faults.
+  bool faulty(int chance) { return q_.count * batch_ * length_ > 0 && random_.percent(chance); }
+
+  void add_boundaries() {
+    sequences_ = random_.percent(3) ? 0 : random_.between(1, 9);
+    const int64_t end = sequences_ == 0       ? 0
+                        : random_.percent(60) ? length_
+                                              : random_.between(0, length_);
+    std::vector<int64_t> boundaries(sequences_ + 1);
+    for (int64_t& boundary : boundaries) boundary = random_.between(0, end);
+    std::sort(boundaries.begin(), boundaries.end());
+    boundaries.front() = 0;
+    boundaries.back() = end;
+    call_.cu_seqlens = place(index_type(), {sequences_ + 1});
+    auto next = boundaries.begin();
+    test_.memory.fill(call_.cu_seqlens, [&] { return static_cast<double>(*next++); });
+    if (faulty(8)) {
+      const double far = far_index(call_.cu_seqlens.dtype);
+      spoil_one(call_.cu_seqlens,
+                random_.pick({-1.0, 1.0, static_cast<double>(length_ + 1), far, -far}));
+    }
+  }
+
+  // They lie in [least, least + range).
+  void add_positions(int32_t dtype, int64_t least, int64_t range) {
+    const bool may_share = !is(Entry::tables);
+    const bool shared = may_share && call_.layout != ROPEKIT_SBHD && random_.percent(25);
+    Shape shape = token_shape(shared ? 1 : batch_, length_);
+    if (axis_count_ > 0) {
+      shape.insert(shape.begin(), random_.percent(85) ? axis_count_ : 1);
+    } else if (may_share && random_.percent(20)) {
+      shape = {length_};
+    }
+    if (is_integer(dtype)) {
+      call_.positions = integers(dtype, shape, least, least + range - 1);
+    } else {
+      call_.positions = filled(place(dtype, shape), -1e5, 1e5);
+    }
+
+    // Any integer is a position for a rope.
+    if (arguments_.rope && is_integer(dtype)) return;
+    const auto junk = [&] {
+      if (!is_integer(dtype)) return random_.pick({kInfinity, -kInfinity, kNan});
+      return random_.pick({static_cast<double>(least - 1), static_cast<double>(least + range),
+                           far_index(dtype), -far_index(dtype)});
+    };
+    if (faulty(10)) spoil_one(call_.positions, junk());
+    const ropekit_tensor& slots = arguments_.store.slots;
+    if (!given(slots) || shape_of(slots) != shape || q_.count == 0) return;
+    for_each_index(slots, [&](const Index& index) {
+      if (test_.memory.get(slots, index) < 0) test_.memory.set(call_.positions, index, junk());
+    });
+  }
+
+  // Returns how many rows a table needs. Large parts of a position cancel in its sum.
+  int64_t draw_places() {
+    const bool has_rope = arguments_.rope != nullptr;
+    const auto base = [&](int32_t dtype) {
+      const int64_t most = int64_t{1} << (dtype == ROPEKIT_INT64 ? 40 : 29);
+      return is_integer(dtype) && random_.percent(25) ? random_.between(-most, most) : 0;
+    };
+    int64_t rows = length_;
+    if (dims_.packed() && random_.percent(55)) add_boundaries();
+    if (random_.percent(55)) {
+      const int32_t dtype = has_rope && random_.percent(25)
+                                ? random_.pick({ROPEKIT_FLOAT32, ROPEKIT_FLOAT64})
+                                : index_type();
+      const int64_t least = base(dtype);
+      rows = has_rope ? random_.pick({50, 1 << 17, 1 << 30}) : random_.between(1, 12);
+      add_positions(dtype, least, rows);
+      call_.offset -= least;
+    }
+    if (random_.percent(30)) {
+      const int32_t dtype = index_type();
+      const int64_t least = base(dtype);
+      const int64_t batch = random_.percent(70) ? batch_ : 1;
+      const Shape per_token = token_shape(batch, random_.percent(70) ? length_ : 1);
+      call_.offsets =
+          integers(dtype, given(call_.positions) ? per_token : Shape{sequences_}, least, least + 3);
+      call_.offset -= least;
+      rows += 3;
+    }
+    const int64_t extra = !random_.percent(30) ? 0
+                          : has_rope           ? random_.between(-(1 << 30), 1 << 30)
+                                               : random_.between(1, 3);
+    call_.offset += extra;
+    return rows + extra;
+  }
+
+  // ---- Stages ----
+
+  void add_norm(bool has_k) {
+    ropekit_norm& norm = arguments_.norm;
+    norm.eps = random_.pick({1e-6, 0.25});
+    norm.weight_offset = random_.pick({0.0, 0.0, 1.0});
+    const bool usually_across = random_.percent(45);
+    const auto weight = [&](HeadShape heads) {
+      const bool across = usually_across != random_.percent(15);
+      const Shape shape = !across               ? Shape{heads.size}
+                          : random_.percent(70) ? Shape{heads.count * heads.size}
+                                                : Shape{heads.count, heads.size};
+      return filled(maybe_expanded(place(data_type(), shape)), 0.4 - norm.weight_offset,
+                    1.6 - norm.weight_offset);
+    };
+    norm.q_weight = weight(q_);
+    if (has_k) norm.k_weight = weight(k_);
+  }
+
+  // Distinct slots, some of them padding, in a cache of the returned [pages, page_size].
+  Shape add_slots(ropekit_tensor& slots) {
+    const int64_t page_size = random_.pick({1, 2, 3, 16});
+    const int64_t pages = (batch_ * length_ + page_size - 1) / page_size + random_.between(0, 1);
+    std::vector<double> unused(pages * page_size);
+    std::iota(unused.begin(), unused.end(), 0);
+    random_.shuffle(std::span(unused));
+    slots = place(index_type(), token_shape(batch_, length_));
+    const int padding = random_.pick({0, 25});
+    test_.memory.fill(slots, [&] {
+      const double slot = unused.back();
+      unused.pop_back();
+      return random_.percent(padding) ? random_.pick({-1.0, -far_index(slots.dtype)}) : slot;
+    });
+    if (faulty(8)) {
+      spoil_one(slots,
+                random_.pick({static_cast<double>(pages * page_size), far_index(slots.dtype)}));
+    }
+    return {pages, page_size};
+  }
+
+  void add_store() {
+    ropekit_store& store = arguments_.store;
+    const Shape pages = add_slots(store.slots);
+    const auto make = [&](ropekit_tensor& cache, double& scale, HeadShape heads) {
+      const auto dtype = random_.pick<int32_t>(
+          {dtype_, data_type(), data_type(), ROPEKIT_FLOAT8_E4M3, ROPEKIT_FLOAT8_E5M2});
+      cache = place(dtype, {pages[0], pages[1], heads.count, heads.size});
+      scale = random_.pick({1.0, 1.0, 0.37, -2.0, 0.003, 3e-5, 300.0});
+    };
+    make(store.k_cache, store.k_scale, k_);
+    if (given(store.v)) make(store.v_cache, store.v_scale, v_);
+  }
+
+  // ---- Calls ----
+
+  // In a plain call, the channels outside the window keep their junk, NaNs and all.
+  void fill_data(ropekit_tensor& data, bool fused, bool only_read) {
+    if (only_read && fused) data = maybe_expanded(data);
+    const int channel = dims_.channel();
+    const int64_t start =
+        window_.rotary_offset + (window_.rotary_offset < 0 ? data.shape[channel] : 0);
+    const double most = random_.pick({0.1, 2.0, 50.0});
+    filled(fused ? data : slice(data, channel, start, window_.rotary_dim), -most, most);
+    if (only_read && !fused && random_.percent(8))
+      data.strides[random_.between(0, channel - 1)] = 0;
+  }
+
+  void draw_call() {
+    const bool forward = is(Entry::rotate);
+    const bool has_norm = !forward || random_.percent(35);
+    const bool has_store = forward && random_.percent(30);
+    const bool has_k = has_store || random_.percent(75);
+    const bool has_v = has_store && random_.percent(70);
+    const bool fused = has_norm || has_store;
+    const bool may_stay = window_.pairing != ROPEKIT_INTERLEAVED_TO_HALF;
+    const bool in_place = forward && may_stay && random_.percent(45);
+
+    std::vector<HeadShape> parts{q_, k_, v_};
+    parts.resize(has_v ? 3 : has_k ? 2 : 1);
+    const std::vector<ropekit_tensor> inputs = place_data(parts);
+    const auto add = [&](size_t index, ropekit_tensor& in, ropekit_tensor& out) {
+      const bool own_output = forward && !in_place && may_stay && random_.percent(10);
+      fill_data(in = inputs[index], fused, !in_place && !own_output);
+      if (forward && !in_place) out = own_output ? in : place(dtype_, shape_of(in));
+    };
+    add(0, call_.q, call_.q_out);
+    if (has_k) add(1, call_.k, call_.k_out);
+    if (has_v) fill_data(arguments_.store.v = inputs[2], true, true);
+    if (has_norm) add_norm(has_k);
+    if (has_store) add_store();
+
+    if (!arguments_.rope && window_.blocks == 2 && random_.percent(60)) axis_count_ = 2;
+    const int64_t rows = draw_places();
+    if (!arguments_.rope) add_tables(rows);
+    if (!fused && random_.percent(30)) call_.flags |= ROPEKIT_ADJOINT;
+    if (!fused && given(call_.cu_seqlens) && random_.percent(25)) {
+      call_.flags |= ROPEKIT_TOKENS_END_AT_CU_SEQLENS;
+    }
+  }
+
+  void add_gradients() {
+    ropekit_gradients& gradients = arguments_.gradients;
+    const auto add = [&](const ropekit_tensor& input, const ropekit_tensor& weight,
+                         ropekit_tensor& out_grad, ropekit_tensor& grad,
+                         ropekit_tensor& weight_grad) {
+      if (!given(input)) return;
+      const bool in_place = window_.pairing != ROPEKIT_INTERLEAVED_TO_HALF && random_.percent(15);
+      fill_data(out_grad = place(dtype_, shape_of(input)), true, !in_place);
+      grad = in_place ? out_grad : place(dtype_, shape_of(input));
+      if (random_.percent(85)) weight_grad = place(data_type(), shape_of(weight));
+    };
+    add(call_.q, arguments_.norm.q_weight, gradients.q_out_grad, gradients.q_grad,
+        gradients.q_weight_grad);
+    add(call_.k, arguments_.norm.k_weight, gradients.k_out_grad, gradients.k_grad,
+        gradients.k_weight_grad);
+
+    // The workspace's size depends on the device, so it must not use up this case's draws.
+    Random junk(random_.bits());
+    detail::throw_if_failed(ropekit_norm_backward_workspace(&call_, &gradients.workspace_bytes));
+    ropekit_tensor workspace{};
+    set_offset(workspace,
+               test_.memory.reserve(static_cast<int64_t>(gradients.workspace_bytes), 16, junk));
+    gradients.workspace = workspace.data;
+  }
+
+  void draw_shift() {
+    ropekit_shift& shift = arguments_.shift;
+    const Shape pages = add_slots(shift.slots);
+    const int64_t size = random_.percent(50) && q_.count <= k_.count ? k_.size : q_.size;
+    shift.k_cache = filled(place(dtype_, {pages[0], pages[1], q_.count, size}), -2, 2);
+    const int64_t most = random_.pick({10, 1 << 30});
+    if (random_.percent(50))
+      shift.deltas = integers(index_type(), shape_of(shift.slots), -most, most);
+    if (random_.percent(70)) shift.delta = random_.between(-most, most);
+  }
+
+  void draw_table_output() {
+    const int64_t most = random_.pick({100, 2147483647});
+    add_positions(random_.pick({ROPEKIT_INT32, ROPEKIT_INT64, ROPEKIT_FLOAT32, ROPEKIT_FLOAT64}),
+                  -most, 2 * most);
+    Shape shape = token_shape(batch_, length_);
+    shape.push_back(window_.rotary_dim / 2);
+    arguments_.cos_out = place(dtype_, shape);
+    arguments_.sin_out = place(dtype_, shape);
+  }
+
+  Random random_;
+  Size size_;
+  ropekit_device device_;
+  Case test_;
+  Arguments& arguments_ = test_.arguments;
+  ropekit_call& call_ = arguments_.call;
+  ropekit_window& window_ = test_.window;
+
+  int32_t dtype_ = 0;
+  int64_t grain_ = 1;
+  Dims dims_{};
+  int64_t batch_ = 0;
+  int64_t length_ = 0;
+  int64_t sequences_ = 0;
+  int64_t axis_count_ = 0;
+  HeadShape q_{};
+  HeadShape k_{};
+  HeadShape v_{};
+};
+
+}  // namespace
+
+Case random_case(uint64_t seed, Size size, ropekit_device device) {
+  return Generator(seed, size, device).generate();
+}
+
+}  // namespace ropekit::test
