@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import operator
+import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -40,6 +42,58 @@ def _keywords_json(**keywords: Any) -> str:
         except (TypeError, ValueError) as error:
             raise type(error)(f"{name}: {error}") from None
     return "{" + ", ".join(members) + "}"
+
+
+def _config_value(value: Any) -> Any:
+    """A config may hold anything, such as a dtype, in the keys that don't concern RoPE."""
+    if hasattr(value, "to_dict"):
+        return value.to_dict()
+    return _plain(value) if hasattr(value, "tolist") or isinstance(value, Mapping) else str(value)
+
+
+def _config_source(config: Any) -> tuple[bytes, bool]:
+    """The config's path or its JSON, and whether it is the path."""
+    if isinstance(config, str | os.PathLike):
+        if not os.path.exists(config):
+            message = "No such config file or folder (ropekit downloads nothing)"
+            raise FileNotFoundError(errno.ENOENT, message, os.fspath(config))
+        return os.fsencode(config), True
+    if not isinstance(config, Mapping) and not hasattr(config, "to_dict"):
+        raise TypeError(
+            "config must be a path, a dict or a transformers config, "
+            f"but got {type(config).__name__}"
+        )
+    try:
+        return json.dumps(config, default=_config_value, skipkeys=True).encode(), False
+    except RecursionError:
+        raise ValueError("the config is nested too deeply") from None
+
+
+def describe_config(config: Any, **overrides: Any) -> dict[str, Any]:
+    """All that a config says of RoPE. It takes and refuses what ``Rope.from_config`` does.
+
+    The result holds only JSON's types:
+
+    - ``model_type``: the language model's, or None.
+    - ``needs_layer_type``: whether ``from_config`` must be told a layer type.
+    - ``ignored_keys``: keys that speak of RoPE, and that this model type does not read.
+    - ``layer_types``: one dict for each type of attention layer, with:
+
+      - ``layer_type``: its name, or None where the model has no layer types.
+      - ``layers``, ``layers_without_rope``: the indices of its layers that rotate and that
+        don't, or None where the config does not tell.
+      - ``settings``: the keywords for ``Rope(**settings)``, or None for a type with no RoPE,
+        which then has none of the keys below. ``head_dim``, ``pairing``, ``rotary_dim``,
+        ``rotary_offset``, ``blocks`` and one of ``theta`` and ``inv_freq`` are always there;
+        ``scaling`` and ``axes`` only where they apply.
+      - ``spec``: the same, for ``Rope._from_spec``.
+      - ``frequencies`` and ``attention_factor`` at short context, ``softmax_factor`` and
+        ``needs_seq_len``.
+      - ``from_defaults``: the names of the settings that came, wholly or in part, from the model
+        type and not from the file.
+    """
+    description = _core.Rope.describe_config(*_config_source(config), _keywords_json(**overrides))
+    return dict(json.loads(description))
 
 
 class RopeSettings:
@@ -88,6 +142,22 @@ class RopeSettings:
             blocks=blocks,
         )
         self._adopt(_core.Rope.from_spec(spec))
+
+    @classmethod
+    def from_config(cls, config: Any, *, layer_type: str | None = None, **overrides: Any) -> Self:
+        """A model's RoPE, or a ValueError that says why it can't be told.
+
+        Args:
+            config: The path of a config.json or of its folder, a dict, or a transformers config.
+            layer_type: Such as ``"sliding_attention"``. Required where layer types differ.
+            overrides: Keywords of ``Rope``, which replace what the config says.
+        """
+        if layer_type is not None and not isinstance(layer_type, str):
+            raise TypeError(f"layer_type must be a string, but got {layer_type!r}")
+        native = _core.Rope.from_config(
+            *_config_source(config), _keywords_json(**overrides), layer_type
+        )
+        return cls._from_native(native)
 
     @classmethod
     def axial(

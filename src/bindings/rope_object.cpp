@@ -1,5 +1,6 @@
 #include "bindings/rope_object.hpp"
 
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -21,11 +22,39 @@ Rope from_spec(std::string_view spec) {
   return Rope::adopt(rope);
 }
 
+// `source` is a path or JSON text, as bytes.
+ropekit_config config_of(const nb::bytes& source, bool is_path, const std::string& overrides) {
+  return {.struct_size = sizeof(ropekit_config),
+          .path = is_path ? source.c_str() : nullptr,
+          .text = is_path ? nullptr : source.c_str(),
+          .text_size = is_path ? 0 : source.size(),
+          .overrides = overrides.c_str()};
+}
+
+Rope from_config(const nb::bytes& source, bool is_path, const std::string& overrides,
+                 const std::optional<std::string>& layer_type) {
+  ropekit_config config = config_of(source, is_path, overrides);
+  config.layer_type = layer_type ? layer_type->c_str() : nullptr;
+  ropekit_rope* rope = nullptr;
+  detail::throw_if_failed(ropekit_rope_from_config(&config, &rope));
+  return Rope::adopt(rope);
+}
+
+std::string describe_config(const nb::bytes& source, bool is_path, const std::string& overrides) {
+  std::string description;
+  detail::throw_if_failed(api::guarded([&] {
+    description = describe(frequencies::read_model_rope(config_of(source, is_path, overrides)));
+  }));
+  return description;
+}
+
 }  // namespace
 
 void bind_rope(nb::module_& module) {
   nb::class_<Rope>(module, "Rope")
       .def_static("from_spec", from_spec)
+      .def_static("from_config", from_config, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def_static("describe_config", describe_config)
       .def("spec", [](const Rope& rope) { return spec_of(rope.handle()->settings); })
       .def("axes", [](const Rope& rope) { return rope.handle()->axes; })
       .def("needs_seq_len", &Rope::needs_seq_len)

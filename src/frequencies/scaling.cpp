@@ -43,6 +43,11 @@ void fill(double& value, double fallback) {
   if (value == 0) value = fallback;
 }
 
+bool reads_trained_length(const Scaling& scaling) {
+  return scaling.is(ROPEKIT_SCALING_YARN) || scaling.is(ROPEKIT_SCALING_LLAMA3) ||
+         scaling.is(ROPEKIT_SCALING_LONGROPE);
+}
+
 // The trained length is the model's whole length unless it is given apart.
 void fill_trained_length(Scaling& scaling) {
   int64_t& trained = scaling.values.original_max_position_embeddings;
@@ -164,12 +169,18 @@ double yarn_gain(const ropekit_scaling& values, double mscale) {
 
 }  // namespace
 
+bool reads_max_length(const Scaling& scaling) {
+  const ropekit_scaling& values = scaling.values;
+  if (scaling.is(ROPEKIT_SCALING_DYNAMIC)) return values.alpha == 0;
+  return reads_trained_length(scaling) &&
+         (values.original_max_position_embeddings == 0 || values.factor == 0);
+}
+
 Scaling complete_scaling(Scaling scaling, double theta, int64_t rotary_dim) {
   ropekit_scaling& values = scaling.values;
   require(values.rope_type >= 0 && values.rope_type < std::ssize(kScalingNames),
           "scaling.rope_type must be a ropekit_scaling_type, but got ", values.rope_type);
   check_values(scaling, rotary_dim / 2);
-  bool reads_trained_length = false;
   switch (values.rope_type) {
     case ROPEKIT_SCALING_LINEAR: need(scaling, values.factor, "factor"); break;
     case ROPEKIT_SCALING_DYNAMIC: complete_dynamic(scaling, rotary_dim); break;
@@ -179,10 +190,7 @@ Scaling complete_scaling(Scaling scaling, double theta, int64_t rotary_dim) {
     case ROPEKIT_SCALING_PROPORTIONAL: complete_proportional(values); break;
     default: break;
   }
-  for (const auto type : {ROPEKIT_SCALING_YARN, ROPEKIT_SCALING_LLAMA3, ROPEKIT_SCALING_LONGROPE}) {
-    reads_trained_length |= scaling.is(type);
-  }
-  if (!reads_trained_length) values.original_max_position_embeddings = 0;
+  if (!reads_trained_length(scaling)) values.original_max_position_embeddings = 0;
   if (!scaling.is(ROPEKIT_SCALING_DYNAMIC)) values.max_position_embeddings = 0;
   return scaling;
 }

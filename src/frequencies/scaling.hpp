@@ -55,6 +55,9 @@ void for_each_key(AnyScaling& scaling, const Visit& visit) {
         scaling.is(ROPEKIT_SCALING_PROPORTIONAL));
 }
 
+// Whether max_position_embeddings would make a difference, if only as the default of another key.
+bool reads_max_length(const Scaling& scaling);
+
 // Refuses a scaling that is incomplete or makes no sense. Otherwise fills in its defaults, and
 // drops the lengths that its formula doesn't read. The functions below take such a scaling.
 Scaling complete_scaling(Scaling scaling, double theta, int64_t rotary_dim);

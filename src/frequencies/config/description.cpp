@@ -37,12 +37,43 @@ Json keywords_of(const Settings& settings) {
   return keywords;
 }
 
+Json layers_or_null(const ModelRope& model, const std::vector<size_t>& layers) {
+  return model.layers_known ? Json(layers) : Json();
+}
+
+Json describe_group(const ModelRope& model, const LayerGroup& group) {
+  Json entry{{"layer_type", group.type.empty() ? Json() : Json(group.type)},
+             {"layers", layers_or_null(model, group.layers)},
+             {"layers_without_rope", layers_or_null(model, group.layers_without_rope)},
+             {"settings", nullptr}};
+  if (!group.rope) return entry;
+  const Settings& settings = group.rope->settings;
+  entry["settings"] = keywords_of(settings);
+  entry["spec"] = spec_of(settings);
+  entry["frequencies"] = frequencies_of(settings, 0);
+  entry["attention_factor"] = amplitude(settings.scaling, 0);
+  entry["softmax_factor"] = softmax_factor(settings.scaling);
+  entry["needs_seq_len"] = short_context_length(settings.scaling) != 0;
+  entry["from_defaults"] = group.rope->from_defaults;
+  return entry;
+}
+
 }  // namespace
 
 std::string spec_of(const Settings& settings) {
   Json spec{{"format", kSpecFormat}};
   spec.update(keywords_of(settings));
   return spec.dump();
+}
+
+std::string describe(const ModelRope& model) {
+  Json groups = Json::array();
+  for (const LayerGroup& group : model.groups) groups.push_back(describe_group(model, group));
+  const Json description{{"model_type", model.type.empty() ? Json() : Json(model.type)},
+                         {"needs_layer_type", model.needs_layer_type},
+                         {"layer_types", groups},
+                         {"ignored_keys", model.ignored_keys}};
+  return description.dump();
 }
 
 }  // namespace ropekit::frequencies

@@ -14,6 +14,7 @@ using Json = nlohmann::json;
 using core::require;
 
 constexpr size_t kMaxShown = 80;
+constexpr size_t kMaxMembers = 64;
 
 std::string shortened(std::string text) {
   if (text.size() > kMaxShown) text.replace(kMaxShown, std::string::npos, "...");
@@ -95,7 +96,7 @@ Field Field::parse(std::string_view text, std::string_view name) {
 }
 
 Field::operator bool() const { return value_ && !value_->is_null(); }
-bool Field::is_null() const { return value_ && value_->is_null(); }
+bool Field::is_number() const { return value_ && value_->is_number(); }
 bool Field::is_object() const { return value_ && value_->is_object(); }
 bool Field::is_list() const { return value_ && value_->is_array(); }
 bool Field::is_text() const { return value_ && value_->is_string(); }
@@ -108,17 +109,40 @@ Field Field::operator[](std::string_view key) const {
                      });
   std::string path =
       path_ + (path_.empty() ? "" : ".") + (plain ? std::string(key) : in_quotes(key));
-  if (!*this) return {nullptr, std::move(path)};
-  if (!is_object()) refuse("be an object", ROPEKIT_INVALID_TYPE);
+  if (!has_members()) return missing(std::move(path));
   const auto member = value_->find(std::string(key));
-  if (member == value_->end()) return {nullptr, std::move(path)};
+  if (member == value_->end()) return missing(std::move(path));
   return {{value_, &*member}, std::move(path)};
 }
 
+Field Field::item(size_t index) const {
+  require(has_items() && index < value_->size(), path_, " must have at least ", index + 1,
+          " values, but has ", is_list() ? value_->size() : 0);
+  return {{value_, &(*value_)[index]}, path_ + "[" + std::to_string(index) + "]"};
+}
+
+bool Field::has_members() const {
+  if (*this && !is_object()) refuse("be an object", ROPEKIT_INVALID_TYPE);
+  return *this && !value_->empty();
+}
+
+bool Field::has_items() const {
+  if (*this && !is_list()) refuse("be a list", ROPEKIT_INVALID_TYPE);
+  return *this && !value_->empty();
+}
+
+bool Field::holds_an_object() const {
+  if (!has_members()) return false;
+  // Each layer asks this, so a huge object would make the reader slow.
+  require(value_->size() <= kMaxMembers, path_, " must have at most ", kMaxMembers,
+          " keys, but has ", value_->size());
+  return std::any_of(value_->begin(), value_->end(),
+                     [](const Json& member) { return member.is_object(); });
+}
+
 std::vector<std::string> Field::keys() const {
-  if (!*this) return {};
-  if (!is_object()) refuse("be an object", ROPEKIT_INVALID_TYPE);
   std::vector<std::string> keys;
+  if (!has_members()) return keys;
   for (auto member = value_->begin(); member != value_->end(); ++member) {
     keys.push_back(member.key());
   }
@@ -126,19 +150,22 @@ std::vector<std::string> Field::keys() const {
 }
 
 std::vector<Field> Field::items(size_t most) const {
-  if (!*this) return {};
-  if (!is_list()) refuse("be a list", ROPEKIT_INVALID_TYPE);
+  std::vector<Field> items;
+  if (!has_items()) return items;
   require(value_->size() <= most, path_, " must have at most ", most, " values, but has ",
           value_->size());
-  std::vector<Field> items;
-  for (const Json& item : *value_) {
-    items.push_back({{value_, &item}, path_ + "[" + std::to_string(items.size()) + "]"});
-  }
+  while (items.size() < value_->size()) items.push_back(item(items.size()));
   return items;
 }
 
+std::vector<std::string> Field::texts(size_t most) const {
+  std::vector<std::string> texts;
+  for (const Field& item : items(most)) texts.push_back(item.text());
+  return texts;
+}
+
 double Field::number() const {
-  if (value_ && value_->is_number()) return value_->get<double>();
+  if (is_number()) return value_->get<double>();
   const bool non_finite = is_text() && non_finite_length(text()) != 0;
   if (non_finite) refuse("be a finite number");
   refuse("be a number", ROPEKIT_INVALID_TYPE);
@@ -150,7 +177,7 @@ double Field::positive() const {
 }
 
 int64_t Field::integer(int64_t least, int64_t most) const {
-  if (!value_ || !value_->is_number() || number() != std::floor(number())) {
+  if (!is_number() || number() != std::floor(number())) {
     refuse("be a whole number", ROPEKIT_INVALID_TYPE);
   }
   if (number() < static_cast<double>(least) || number() > static_cast<double>(most)) {

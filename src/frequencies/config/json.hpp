@@ -8,6 +8,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "ropekit/ropekit.h"
@@ -27,9 +28,13 @@ class Field {
   // what errors call the whole text.
   static Field parse(std::string_view text, std::string_view name);
 
+  static Field missing(std::string path) { return {nullptr, std::move(path)}; }
+
   // Whether it holds a value. Null is none, as in transformers.
   explicit operator bool() const;
-  [[nodiscard]] bool is_null() const;  // present, and spelled null
+  [[nodiscard]] bool is_present() const { return value_ != nullptr; }  // as null too
+  [[nodiscard]] bool is_null() const { return is_present() && !*this; }
+  [[nodiscard]] bool is_number() const;
   [[nodiscard]] bool is_object() const;
   [[nodiscard]] bool is_list() const;
   [[nodiscard]] bool is_text() const;
@@ -39,8 +44,13 @@ class Field {
 
   // Without a value, it has no members and no items.
   Field operator[](std::string_view key) const;
+  [[nodiscard]] Field item(size_t index) const;  // refuses a list that is too short
+  [[nodiscard]] bool has_members() const;
+  [[nodiscard]] bool has_items() const;
+  [[nodiscard]] bool holds_an_object() const;
   [[nodiscard]] std::vector<std::string> keys() const;
   [[nodiscard]] std::vector<Field> items(size_t most) const;
+  [[nodiscard]] std::vector<std::string> texts(size_t most) const;
 
   // Each refuses a value of another type, or out of range.
   [[nodiscard]] double number() const;
@@ -61,9 +71,10 @@ class Field {
   std::string path_;
 };
 
-// The first of two places that holds a value.
+// The first of two places that holds a value, or else that holds null.
 inline Field operator|(const Field& first, const Field& second) {
-  return first || !second ? first : second;
+  if (first) return first;
+  return second || (second.is_null() && !first.is_null()) ? second : first;
 }
 
 // A user's text for a message: in quotes, escaped and cut short.

@@ -78,28 +78,6 @@ void apply_scaling(const Field& keywords, Settings& settings) {
   }
 }
 
-void apply_known_keywords(const Field& keywords, Settings& settings) {
-  // Null resets an optional setting, and is a mistake in any other.
-  const auto given = [&](const char* key) { return keywords[key] || keywords[key].is_null(); };
-  const auto whole = [&](const char* key, int64_t least) {
-    return keywords[key].integer(least, kMaxHeadDim);
-  };
-  ropekit_window& window = settings.window;
-  if (given("head_dim")) settings.head_dim = whole("head_dim", 1);
-  if (given("pairing")) window.pairing = keywords["pairing"].choice(kPairingNames);
-  if (given("rotary_dim")) window.rotary_dim = keywords["rotary_dim"] ? whole("rotary_dim", 1) : 0;
-  if (given("rotary_offset")) window.rotary_offset = whole("rotary_offset", -kMaxHeadDim);
-  if (given("blocks")) window.blocks = static_cast<int32_t>(whole("blocks", 1));
-  if (given("axes")) settings.axes = read_list<int32_t>(keywords["axes"]);
-  if (given("inv_freq")) settings.inv_freq = read_list<double>(keywords["inv_freq"]);
-  if (keywords["inv_freq"]) {
-    settings.theta = 0;
-    settings.scaling = {};
-  }
-  if (given("theta")) settings.theta = keywords["theta"].positive();
-  if (given("scaling")) apply_scaling(keywords, settings);
-}
-
 }  // namespace
 
 Scaling read_scaling(const Field& dict, int32_t type) {
@@ -127,7 +105,7 @@ int64_t rotated_channels(const Field& fraction, int64_t head_dim) {
   return width;
 }
 
-void apply_keywords(const Field& keywords, Settings& settings) {
+void check_keywords(const Field& keywords) {
   constexpr std::array<std::string_view, 9> kKeywords{"head_dim",   "theta",         "scaling",
                                                       "inv_freq",   "axes",          "pairing",
                                                       "rotary_dim", "rotary_offset", "blocks"};
@@ -136,7 +114,28 @@ void apply_keywords(const Field& keywords, Settings& settings) {
                        "an override must be one of ", listed(kKeywords), ", but got ",
                        in_quotes(key));
   }
-  apply_known_keywords(keywords, settings);
+}
+
+void apply_keywords(const Field& keywords, Settings& settings) {
+  // Null resets an optional setting, and is a mistake in any other.
+  const auto given = [&](const char* key) { return keywords[key].is_present(); };
+  const auto whole = [&](const char* key, int64_t least) {
+    return keywords[key].integer(least, kMaxHeadDim);
+  };
+  ropekit_window& window = settings.window;
+  if (given("head_dim")) settings.head_dim = whole("head_dim", 1);
+  if (given("pairing")) window.pairing = keywords["pairing"].choice(kPairingNames);
+  if (given("rotary_dim")) window.rotary_dim = keywords["rotary_dim"] ? whole("rotary_dim", 1) : 0;
+  if (given("rotary_offset")) window.rotary_offset = whole("rotary_offset", -kMaxHeadDim);
+  if (given("blocks")) window.blocks = static_cast<int32_t>(whole("blocks", 1));
+  if (given("axes")) settings.axes = read_list<int32_t>(keywords["axes"]);
+  if (given("inv_freq")) settings.inv_freq = read_list<double>(keywords["inv_freq"]);
+  if (keywords["inv_freq"]) {
+    settings.theta = 0;
+    settings.scaling = {};
+  }
+  if (given("theta")) settings.theta = keywords["theta"].positive();
+  if (given("scaling")) apply_scaling(keywords, settings);
 }
 
 Settings settings_from_spec(std::string_view spec) {
@@ -146,7 +145,7 @@ Settings settings_from_spec(std::string_view spec) {
           "; ropekit " ROPEKIT_VERSION " reads format ", kSpecFormat);
   if (keywords["widths"].is_null()) keywords["widths"].refuse("be a list", ROPEKIT_INVALID_TYPE);
   Settings settings{.axial_widths = read_list<int64_t>(keywords["widths"])};
-  apply_known_keywords(keywords, settings);
+  apply_keywords(keywords, settings);
   return settings;
 }
 

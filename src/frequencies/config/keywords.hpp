@@ -20,7 +20,10 @@ bool is_scaling_key(std::string_view key);
 // The channels that a fraction such as partial_rotary_factor rotates, rounded as transformers does.
 int64_t rotated_channels(const Field& fraction, int64_t head_dim);
 
-// Replaces the settings that `keywords` names, and refuses any other key.
+// Refuses any key that is no keyword.
+void check_keywords(const Field& keywords);
+
+// Replaces the settings that `keywords` names.
 void apply_keywords(const Field& keywords, Settings& settings);
 
 // The stored form: keywords and a format version. Every later release must read it.
