@@ -189,7 +189,9 @@ def layer_pattern(model_type: str) -> Row | None:
         pattern = {"every": every, "else": other, "period": period, "anchor": anchor, **ends}
         if all(layers_of(pattern, count) == types for count, types in samples.items()):
             longer = layers_of({**pattern, "period": 9}, 24)
-            keys = [k for k in PERIOD_KEYS if default_layer_types(model_type, 24, **{k: 9}) == longer]
+            keys = [
+                k for k in PERIOD_KEYS if default_layer_types(model_type, 24, **{k: 9}) == longer
+            ]
             return {**pattern, "period_key": keys[0]} if keys else pattern
     return None
 
@@ -274,7 +276,9 @@ def fixed_rope_facts(model_type: str, rotation: probe.Rotation) -> Row:
 def head_facts(model_type: str, config: Any, seen: dict[int, probe.Rotation], row: Row) -> Row:
     sizes = {len(rotation.partner) for rotation in seen.values()}
     if len(sizes) > 1:  # Gemma 4
-        assert load(model_type, global_head_dim=64).per_layer_config["full_attention"].head_dim == 64
+        assert (
+            load(model_type, global_head_dim=64).per_layer_config["full_attention"].head_dim == 64
+        )
         full = {"keys": {"head_dim": ["global_head_dim"]}, "defaults": {"head_dim": max(sizes)}}
         return {"by_layer_type": {"full_attention": full}}
     if "head_dim" in row["defaults"] | probe.runnable(model_type) or "latent" in row:
@@ -290,7 +294,9 @@ def text_model_row(model_type: str) -> Row:
         return {"refused": facts.NO_ROPE}
     rotation = next(iter(seen.values()))
     known = facts.FACTS.get(model_type, {})
-    row = merged(rotation_facts(config, rotation), class_defaults(model_type, [*known.get("needs", ())]))
+    row = merged(
+        rotation_facts(config, rotation), class_defaults(model_type, [*known.get("needs", ())])
+    )
     if hasattr(type(config), "rope_parameters") or hasattr(config, "rope_parameters"):
         row = merged(row, dict_defaults(model_type))
         row = merged(row, scaling_facts(model_type, int((rotation.partner >= 0).sum())))
@@ -327,10 +333,16 @@ def holder_row(model_type: str, key: str) -> Row:
 
     held, alone = inner(**{key: {"model_type": text_type}}), load(text_type)
     if held and alone:
-        row["defaults"] = dict(item for item in values(held).items() if item not in values(alone).items())
+        row["defaults"] = dict(
+            item for item in values(held).items() if item not in values(alone).items()
+        )
         wider = inner(**{key: {"model_type": text_type, "hidden_size": 7680}})
         head_dim = vars(held).get("head_dim")
-        if wider and "qk_rope_head_dim" not in vars(held) and vars(wider).get("head_dim") == head_dim != getattr(type(held), "head_dim", None):
+        if (
+            wider
+            and "qk_rope_head_dim" not in vars(held)
+            and vars(wider).get("head_dim") == head_dim != getattr(type(held), "head_dim", None)
+        ):
             row["defaults"]["head_dim"] = head_dim
     return merged(row, {})
 
@@ -391,11 +403,11 @@ def table_source(rows: dict[str, Row], without_rope: list[str]) -> str:
     lines = [
         f"// Written by scripts/derive_model_types.py from transformers {transformers.__version__}. Do not edit.",
         "// clang-format off",
-        "constexpr std::initializer_list<Row> kRows{",
+        f"constexpr std::array<Row, {len(rows)}> kRows{{{{",
         *(f'{{"{name}", R"({json.dumps(row)})"}},' for name, row in rows.items()),
-        "};",
+        "}};",
         "",
-        "constexpr std::initializer_list<std::string_view> kWithoutRope{",
+        f"constexpr std::array<std::string_view, {len(without_rope)}> kWithoutRope{{",
         *textwrap.wrap(names, 100, break_on_hyphens=False),
         "};",
     ]

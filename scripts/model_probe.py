@@ -28,7 +28,9 @@ MAX_AXES = 4
 DATA_ARGUMENTS = {"q", "k", "x", "xq", "xk", "tensor", "query_layer", "key_layer"}
 HEAD_SIZE_ATTRIBUTES = ("head_dim", "head_size", "attention_head_size")
 # These have no RoPE, and would be slow at full size.
-SKIPPED_MODULES = re.compile(r"((?<!Parallel)Experts|Mixer|MambaLayer|GatedDeltaNet|DeltaAttention)$")
+SKIPPED_MODULES = re.compile(
+    r"((?<!Parallel)Experts|Mixer|MambaLayer|GatedDeltaNet|DeltaAttention)$"
+)
 # These expect one id per audio codebook, or none.
 TAKES_EMBEDDINGS = re.compile("csm|kyutai|qwen3_omni_moe_talker")
 MODEL_CLASSES = {"t5_gemma_module": "T5GemmaEncoder"}  # where no class names its config
@@ -134,7 +136,11 @@ def text_model_class(config_type: Any) -> Any:
         and config_type in (model.config_class, _annotated_config(model))
         and "input_ids" in inspect.signature(model.forward).parameters
     ]
-    return min(found, key=lambda model: ("For" in model.__name__, "Text" not in model.__name__), default=None)
+    return min(
+        found,
+        key=lambda model: ("For" in model.__name__, "Text" not in model.__name__),
+        default=None,
+    )
 
 
 def _annotated_config(model: Any) -> Any:
@@ -197,12 +203,16 @@ def _matrices(rotate: Callable[..., Any], arguments: dict[str, Any]) -> npt.NDAr
     return np.asarray(result.reshape(width, TOKENS, width).transpose(0, 1)[: MAX_AXES + 1].double())
 
 
-def _rotation(attention: Any, rotate: Callable[..., Any], arguments: dict[str, Any], axes: int) -> Rotation:
+def _rotation(
+    attention: Any, rotate: Callable[..., Any], arguments: dict[str, Any], axes: int
+) -> Rotation:
     latent = hasattr(attention, "qk_nope_head_dim")
     head_dim = (
         attention.qk_nope_head_dim + attention.qk_rope_head_dim
         if latent
-        else next(getattr(attention, key) for key in HEAD_SIZE_ATTRIBUTES if hasattr(attention, key))
+        else next(
+            getattr(attention, key) for key in HEAD_SIZE_ATTRIBUTES if hasattr(attention, key)
+        )
     )
     data = next(value for name, value in arguments.items() if name in DATA_ARGUMENTS)
     start = data.storage_offset() % head_dim  # some layers pass a slice of the head
@@ -213,7 +223,9 @@ def _rotation(attention: Any, rotate: Callable[..., Any], arguments: dict[str, A
     channels = np.arange(len(origin))
     cos = moved[:, channels, channels].copy()
     moved[:, channels, channels] = 0
-    axis, partner = np.divmod(np.abs(moved).transpose(1, 0, 2).reshape(len(origin), -1).argmax(axis=1), len(origin))
+    axis, partner = np.divmod(
+        np.abs(moved).transpose(1, 0, 2).reshape(len(origin), -1).argmax(axis=1), len(origin)
+    )
     angle = np.arctan2(moved[axis, channels, partner], cos[axis, channels])
     turns = angle != 0
 

@@ -1,7 +1,7 @@
 #include "frequencies/config/model_types.hpp"
 
 #include <algorithm>
-#include <initializer_list>
+#include <array>
 
 namespace ropekit::frequencies {
 namespace {
