@@ -16,6 +16,10 @@ if(ROPEKIT_CUDA)
       set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
     endif()
     enable_language(CUDA)
+    # CMake before 3.25.2 does not know nvcc's flag for C++20.
+    set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+    set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+    set(CMAKE_CUDA_STANDARD 20)
     find_package(CUDAToolkit REQUIRED)
     set(ROPEKIT_HAS_CUDA ON)
   endif()
@@ -23,11 +27,10 @@ endif()
 
 add_library(ropekit_flags INTERFACE)
 # Contraction is off everywhere, so that every back end rounds each product and gives the same bits.
-# CMake before 3.25.2 cannot ask nvcc for C++20, hence the plain flag.
 target_compile_options(ropekit_flags INTERFACE
   $<$<COMPILE_LANGUAGE:C,CXX>:-Wall -Wextra -Wshadow -Wno-missing-field-initializers
                               -ffp-contract=off>
-  $<$<COMPILE_LANGUAGE:CUDA>:-std=c++20 --fmad=false --expt-relaxed-constexpr
+  $<$<COMPILE_LANGUAGE:CUDA>:--fmad=false --expt-relaxed-constexpr
                              -Xcompiler=-Wall,-ffp-contract=off>)
 target_compile_definitions(ropekit_flags INTERFACE ROPEKIT_HAS_CUDA=$<BOOL:${ROPEKIT_HAS_CUDA}>)
 if(ROPEKIT_WERROR)

@@ -43,7 +43,7 @@ def synchronize(device: object = None) -> None:
 
 
 def set_num_threads(n: int) -> None:
-    """Sets how many threads a large CPU call uses. The default is OpenMP's, which PyTorch shares."""
+    """Sets how many threads a large CPU call uses. The default is OpenMP's own."""
     _core.set_num_threads(n)
 
 

@@ -12,6 +12,7 @@ foreach(suite IN LISTS entries)
     list(APPEND sources ${cuda_sources})
   endif()
   add_executable(${suite}_tests ${sources})
+  target_compile_options(${suite}_tests PRIVATE -O1)  # builds much sooner
   target_include_directories(${suite}_tests PRIVATE .)
   target_link_libraries(${suite}_tests PRIVATE ropekit_objects GTest::gtest_main)
   add_test(NAME ${suite} COMMAND ${suite}_tests)
