@@ -236,6 +236,10 @@ Stream stream_of(nb::handle array, Device device) {
   return {device, current_stream(array, device.index)};
 }
 
+bool has_length(nb::handle value) {
+  return !PyLong_Check(value.ptr()) && !PyFloat_Check(value.ptr()) && nb::hasattr(value, "__len__");
+}
+
 int64_t integer_of(nb::handle value, const char* name) {
   core::require_type(PyIndex_Check(value.ptr()) != 0 && !PyBool_Check(value.ptr()), name,
                      " must be an int, but got ", Py_TYPE(value.ptr())->tp_name);
@@ -251,7 +255,7 @@ int64_t integer_of(nb::handle value, const char* name) {
 double real_of(nb::handle value, const char* name) {
   // An array could hide a wait for the GPU.
   const bool number = PyNumber_Check(value.ptr()) != 0 && !PyBool_Check(value.ptr()) &&
-                      !PyComplex_Check(value.ptr()) && PySequence_Check(value.ptr()) == 0;
+                      !PyComplex_Check(value.ptr()) && !has_length(value);
   core::require_type(number, name, " must be a number on the host, but got ",
                      Py_TYPE(value.ptr())->tp_name);
   const double result = PyFloat_AsDouble(value.ptr());

@@ -16,6 +16,9 @@ Tensor view_of(nanobind::handle array, const char* name, Use use = Use::read);
 // warning about a fault that an earlier call left on that device.
 Stream stream_of(nanobind::handle array, Device device);
 
+// Tells arrays and lists from numbers, NumPy's scalars included.
+bool has_length(nanobind::handle value);
+
 // Refuses bool and float, which Python would quietly take for an int.
 int64_t integer_of(nanobind::handle value, const char* name);
 double real_of(nanobind::handle value, const char* name);

@@ -42,7 +42,7 @@ int32_t choice_of(nb::handle value, const char* name,
 // An argument that is one int, or an array of them.
 void read_int_or_array(nb::handle value, const char* name, int64_t& scalar, ropekit_tensor& array) {
   if (value.is_none()) return;
-  if (PySequence_Check(value.ptr()) != 0) {
+  if (has_length(value)) {
     array = view_of(value, name);
   } else {
     scalar = integer_of(value, name);
