@@ -37,7 +37,7 @@ double relative_l2(const BFloat16s& values, const BFloat16s& reference) {
 
 }  // namespace
 
-int main() {
+int main() try {
   BFloat16s cos;
   BFloat16s sin;
   for (int position = 0; position < kTokens; ++position) {
@@ -66,4 +66,7 @@ int main() {
   const double k_difference = relative_l2(k_manual, k_fused);
   std::printf("manual against fused, relative L2: q %.2e, k %.2e\n", q_difference, k_difference);
   return q_difference < 1e-2 && k_difference < 1e-2 ? 0 : 1;
+} catch (const std::exception& error) {
+  std::puts(error.what());
+  return 1;
 }

@@ -16,7 +16,7 @@ using Hidden = Bind<Relu, Add<Input<0, float>, Input<1, float>>>;
 using Quantized = Cast<int16_t, Mul<Hidden, Scalar<0>>, Round::ties_away>;
 using BiasReluQuantize = Graph<Hidden, Quantized>;
 
-int main() {
+int main() try {
   using ropekit::DType, ropekit::Tensor;
   const std::array<float, 6> x{-2, -1, 0, 1, 2, 3};
   const std::array<float, 3> bias{0.25F, 0.5F, 0.75F};  // broadcast over the rows
@@ -31,4 +31,7 @@ int main() {
 
   for (size_t i = 0; i < x.size(); ++i) std::printf("%5.2f -> %d\n", hidden[i], quantized[i]);
   return quantized == std::array<int16_t, 6>{0, 0, 8, 13, 25, 38} ? 0 : 1;
+} catch (const std::exception& error) {
+  std::puts(error.what());
+  return 1;
 }
