@@ -6,6 +6,7 @@ from ropekit._core import version as __version__
 from ropekit._process import check, info, set_num_threads, synchronize
 from ropekit._rope import Rope
 from ropekit._stages import Norm, Store
+from ropekit._zigzag import zigzag_positions
 
 __all__ = [
     "Norm",
@@ -17,6 +18,7 @@ __all__ = [
     "info",
     "set_num_threads",
     "synchronize",
+    "zigzag_positions",
 ]
 
 # Pickles and reprs name a class by its module, and only this one is public.

@@ -55,6 +55,17 @@ def empty_beside(array: Array, name: str, shape: tuple[int, ...], dtype: Any) ->
     return module.empty(shape, dtype=dtype, device=array.device)
 
 
+def array_beside(array: Array, name: str, values: Array) -> Array:
+    """NumPy ``values`` as an array of the same kind and device."""
+    module = namespace(array, name)
+    if module is np:
+        return values
+    if module.__name__ == "cupy":
+        with array.device:
+            return module.asarray(values)
+    return module.as_tensor(values, device=array.device)
+
+
 def mark_written(*arrays: object) -> None:
     """Tells autograd about writes that went around PyTorch, as any in-place operation does."""
     torch = sys.modules.get("torch")

@@ -46,7 +46,7 @@ def _save(ctx: Any, call: Rotation, needed: Sequence[bool]) -> None:
 
 def _gradients(ctx: Any, grads: Sequence[MaybeTensor]) -> tuple[MaybeTensor, ...]:
     call = Rotation(*ctx.saved_tensors, *ctx.settings)
-    result = derivatives.gradients(call, grads, ctx.needs_input_grad[:DIFFERENTIABLE], _rotate_any)
+    result = derivatives.gradients(call, grads, ctx.needs_input_grad[:DIFFERENTIABLE], rotate_by_any_route)
     return (*result, None, None)
 
 
@@ -91,8 +91,8 @@ def rotate(call: Rotation) -> Pair:
     return results
 
 
-def _rotate_any(call: Rotation) -> Pair:
-    """The three routes again, for the backward pass."""
+def rotate_by_any_route(call: Rotation) -> Pair:
+    """The three routes again, for rotations that are part of another call."""
     tensors = call[:TENSORS]
     if is_intercepted() or need_dispatcher(tensors):
         return ops.rotate(call)
@@ -206,10 +206,17 @@ def _rotate_kernel(*arguments: Any) -> Any:
     return tuple(results)
 
 
+def with_own_inputs(call: Rotation) -> Rotation:
+    """The call on copies of q and k, if its backward pass may read them after they are gone."""
+    # Under functorch, requires_grad speaks only for the innermost transform.
+    if not may_have_tangents() and not derivatives.reads_inputs(call, _requiring_gradient(call)):
+        return call
+    return call._replace(q=call.q.clone(), k=None if call.k is None else call.k.clone())
+
+
 def write_by_copy(call: Rotation, out: Pair) -> None:
-    """A write that every transform can follow. The norm and learned tables keep the old input."""
-    inputs = [None if tensor is None else tensor.clone() for tensor in (call.q, call.k)]
-    for target, result in zip(out, ops.rotate(Rotation(*inputs, *call[2:])), strict=True):
+    """A write that every transform can follow."""
+    for target, result in zip(out, ops.rotate(with_own_inputs(call)), strict=True):
         if target is not None:
             target.copy_(result)
 
@@ -238,11 +245,12 @@ def _without_derivative(op: Any, name: str, written: int = 0) -> Callable[..., A
     return kernel
 
 
-for _op, _kernel in (
-    (ops.rotate_op, _rotate_kernel),
-    (ops.rotate_, _write_kernel),
-    (ops.norm_backward, _without_derivative(ops.norm_backward, "the norm's fused backward pass")),
-    (ops.tables, _without_derivative(ops.tables, "tables(positions)")),
-    (ops.shift_, _without_derivative(ops.shift_, "shift", written=1)),
-):
-    ops.LIBRARY.impl(_op, _kernel, "Autograd")
+def register() -> None:
+    for op, kernel in (
+        (ops.rotate_op, _rotate_kernel),
+        (ops.rotate_, _write_kernel),
+        (ops.norm_backward, _without_derivative(ops.norm_backward, "the norm's backward pass")),
+        (ops.tables, _without_derivative(ops.tables, "tables(positions)")),
+        (ops.shift_, _without_derivative(ops.shift_, "shift", written=1)),
+    ):
+        ops.LIBRARY.impl(op, kernel, "Autograd")

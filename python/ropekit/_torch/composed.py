@@ -8,15 +8,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ropekit._torch.rotation import MaybeTensor, Rotation
+from ropekit._torch.rotation import MaybeTensor, Rotation, heads_dim
 
 
 def _working_type(tensor: Tensor) -> torch.dtype:
     return torch.float64 if tensor.dtype == torch.float64 else torch.float32
-
-
-def _heads_dim(call: Rotation) -> int:
-    return 1 if call.layout == "bhsd" else -2
 
 
 def _sequence_and_index(call: Rotation) -> tuple[Tensor, Tensor]:
@@ -54,7 +50,7 @@ class RmsNorm:
         self.weight = self._spread(call.q_weight) + call.weight_offset
 
     def _mean(self, x: Tensor) -> Tensor:
-        return x.mean((_heads_dim(self.call), -1) if self.across_heads else -1, keepdim=True)
+        return x.mean((heads_dim(self.call), -1) if self.across_heads else -1, keepdim=True)
 
     def _spread(self, weight: Tensor) -> Tensor:
         rows = weight.to(self.input.dtype).reshape(-1, self.input.shape[-1])
@@ -132,7 +128,7 @@ def table_gradients(call: Rotation, grad: Tensor) -> tuple[MaybeTensor, MaybeTen
         per_pair = table.shape[-1] != width
         columns = first + second if per_pair else torch.stack((first, second), interleaved - 2)
         per_head = columns.reshape(*x.shape[:-1], table.shape[-1])
-        return _sum_into_rows(call, table, per_head.sum(_heads_dim(call)))
+        return _sum_into_rows(call, table, per_head.sum(heads_dim(call)))
 
     of_cos = gather(y_first * x_first, y_second * x_second)
     of_sin = gather(-y_first * x_second, y_second * x_first)

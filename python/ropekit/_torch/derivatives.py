@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_legacy_batchedtensor
 
 from ropekit._torch import composed, ops
 from ropekit._torch.rotation import (
@@ -70,7 +71,7 @@ def gradients(
 def _through_norm(
     call: Rotation, grads: list[Tensor], rotate: Callable[[Rotation], Pair]
 ) -> list[Tensor]:
-    if torch.is_grad_enabled() or may_have_tangents():
+    if torch.is_grad_enabled() or may_have_tangents() or is_legacy_batchedtensor(grads[0]):
         flat = []
         for side, grad in enumerate(grads):
             norm = composed.RmsNorm(narrowed(call, [side]))

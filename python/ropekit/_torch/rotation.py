@@ -173,6 +173,10 @@ def run_norm_backward(call: Rotation, q_grad: Tensor, k_grad: MaybeTensor) -> li
     return [grad for grad in (*grads[::2], *grads[1::2]) if grad is not None]
 
 
+def heads_dim(call: Rotation) -> int:
+    return -3 if call.layout == "bhsd" else -2
+
+
 def narrowed(call: Rotation, sides: list[int]) -> Rotation:
     """The same call on only these of q (0) and k (1)."""
     if sides == [0]:

@@ -7,7 +7,7 @@ this file and `rotation.describe`, so they keep to simple Python.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -58,6 +58,13 @@ def rotate(
                 raise
 
     call = describe(source, q, k, placement, adjoint, norm)
+    if _has_dtensor(arrays):
+        if out is not None or store is not None:
+            _refuse_dtensor("out" if store is None else "store")
+        from ropekit._torch import sharding
+
+        result = sharding.rotate(call, inplace)
+        return result[0] if k is None else result
     if (out is not None or store is not None) and need_gradient(arrays):
         autograd.refuse_gradient("out" if store is None else "store")
     if intercepted or need_dispatcher(arrays):
@@ -70,6 +77,8 @@ def rotate(
 def tables(rope: RopeSettings, positions: Any, dtype: Any, seq_len: int | None) -> Any:
     if not isinstance(positions, Tensor) or _is_direct((positions,)):
         return _direct.tables(rope, positions, dtype, seq_len)
+    if _has_dtensor((positions,)):
+        _refuse_dtensor("tables")
     if not isinstance(dtype, torch.dtype):
         dtype = getattr(torch, dtype if isinstance(dtype, str) else np.dtype(dtype).name)
     return ops.tables(positions, length_of(seq_len), rope._spec, dtype)
@@ -80,6 +89,8 @@ def shift(rope: RopeSettings, k_cache: Any, slots: Any, delta: Any, seq_len: int
     if not _has_tensor(arrays) or _is_direct(arrays):
         _direct.shift(rope, k_cache, slots, delta, seq_len)
         return
+    if _has_dtensor(arrays):
+        _refuse_dtensor("shift")
     require_tensor(k_cache, "k_cache")
     deltas, delta = tensor_or_integer(delta, "delta")
     ops.shift_(k_cache, tensor_of(slots, "slots"), deltas, delta, length_of(seq_len), rope._spec)
@@ -91,6 +102,15 @@ def _is_direct(arrays: tuple[Any, ...]) -> bool:
 
 def _has_tensor(arrays: tuple[Any, ...]) -> bool:
     return len([array for array in arrays if isinstance(array, Tensor)]) > 0
+
+
+def _has_dtensor(arrays: tuple[Any, ...]) -> bool:
+    # Importing the class would cost programs that never use it most of a second.
+    return "DTensor" in [type(array).__name__ for array in arrays if isinstance(array, Tensor)]
+
+
+def _refuse_dtensor(name: str) -> NoReturn:
+    raise TypeError(f"{name} does not take a DTensor; call it on the shards from to_local()")
 
 
 def _other_arrays(

@@ -1,0 +1,214 @@
+"""Calls on DTensors. Each rank rotates its own shard, at that shard's global positions.
+
+The rules are applied around the ops, since an op's sharding rule can't give each rank its own
+offset. Plain tensors beside a DTensor count as replicated. torch.compile traces this file.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ropekit._arrays import mark_written
+from ropekit._torch import autograd
+from ropekit._torch.rotation import TENSORS, MaybeTensor, Pair, Rotation, heads_dim, narrowed, run
+from ropekit._torch.state import is_intercepted, need_dispatcher, need_gradient
+
+try:
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+except ImportError:  # before PyTorch 2.5
+    from torch.distributed._tensor import DTensor, Partial, Replicate, Shard
+
+
+def rotate(call: Rotation, inplace: bool) -> Pair:
+    _check(call)
+    cuts = [_cuts(narrowed(call, [side])) for side in ([0] if call.k is None else [0, 1])]
+    if call.k is None or cuts[0] == cuts[1]:
+        return _rotate_alike(call, cuts[0], inplace)
+    return (
+        _rotate_alike(narrowed(call, [0]), cuts[0], inplace)[0],
+        _rotate_alike(narrowed(call, [1]), cuts[1], inplace)[0],
+    )
+
+
+def _check(call: Rotation) -> None:
+    """What the extension can't check, since it sees only shards."""
+    for name, data in (("q", call.q), ("k", call.k)):
+        if data is None:
+            continue
+        if not isinstance(data, DTensor):
+            raise TypeError(f"{name} must be a DTensor when another argument is, but is plain")
+        if data.dim() not in (3, 4):
+            raise ValueError(f"{name} must have 3 or 4 dimensions, but has shape {data.shape}")
+    for name, tensor in zip(Rotation._fields[:TENSORS], call[:TENSORS], strict=True):
+        if isinstance(tensor, DTensor) and tensor.device_mesh != _mesh_of(call):
+            raise ValueError(f"{name} must be on the mesh of q, but is on {tensor.device_mesh}")
+    if call.k is not None and _tokens(call, call.k) != _tokens(call, call.q):
+        raise ValueError(
+            f"k must have the tokens of q, {call.q.shape}, but has shape {call.k.shape}"
+        )
+
+
+def _mesh_of(call: Rotation) -> Any:
+    q: Any = call.q
+    return q.device_mesh
+
+
+def _dim_names(call: Rotation) -> str:
+    """A letter for each dimension of q. Packed tokens count as one sequence."""
+    if call.q.dim() == 3:
+        return "shd"
+    return call.layout if call.layout is not None and call.layout in ("sbhd", "bhsd") else "bshd"
+
+
+def _tokens(call: Rotation, data: Tensor) -> list[int]:
+    return [data.shape[dim] for dim, name in enumerate(_dim_names(call)) if name in "bs"]
+
+
+def _cuts(call: Rotation) -> list[str]:
+    """For each dimension of the mesh, the letter of the dimension of q that stays cut, or "-"."""
+    q: Any = call.q
+    spans_heads = call.q_weight is not None and call.q_weight.shape != q.shape[-1:]
+    independent = "bs" if spans_heads and q.shape[heads_dim(call)] > 1 else "bsh"
+    # Subclasses of Shard order their pieces in other ways.
+    names = [_dim_names(call)[p.dim] if type(p) is Shard else "-" for p in q.placements]
+    return [name if name in independent else "-" for name in names]
+
+
+def _placements(cuts: list[str], dim_names: str) -> list[Any]:
+    return [Shard(dim_names.index(cut)) if cut in dim_names else Replicate() for cut in cuts]
+
+
+def _local(call: Rotation, cuts: list[str], name: str, tensor: Any, dim_names: str) -> MaybeTensor:
+    """This rank's part of a tensor whose last dimensions have these letters."""
+    if tensor is None:
+        return None
+    letters = ("." * tensor.dim() + dim_names)[len(dim_names) :]
+    for dim, letter in enumerate(letters):
+        wanted = call.q.shape[_dim_names(call).index(letter)] if letter in "bs" else None
+        if wanted is None or tensor.shape[dim] == wanted:
+            continue
+        if tensor.shape[dim] != 1:
+            raise ValueError(
+                f"{name} must fit the global shape of q, {call.q.shape}, but has {tensor.shape}"
+            )
+        letters = letters.replace(letter, ".")
+
+    mesh = _mesh_of(call)
+    if not isinstance(tensor, DTensor):
+        if tensor.device.type != mesh.device_type:
+            raise ValueError(
+                f"{name} must be on the device of q, {call.q.device}, but is on {tensor.device}"
+            )
+        tensor = DTensor.from_local(tensor, mesh, [Replicate() for _ in cuts], run_check=False)
+    placements = _placements(cuts, letters)
+    # Where the data is cut and this tensor is whole, each rank holds a term of its gradient.
+    grad_placements = [
+        Partial() if cut != "-" and cut not in letters else placement
+        for cut, placement in zip(cuts, placements, strict=True)
+    ]
+    if list(tensor.placements) != placements:
+        tensor = tensor.redistribute(mesh, placements)
+    return tensor.to_local(grad_placements=grad_placements)
+
+
+def _first_token(call: Rotation, cuts: list[str]) -> int:
+    """Where this rank's shard starts along the sequence. DTensor cuts as torch.chunk does."""
+    mesh, first, length = _mesh_of(call), 0, call.q.shape[_dim_names(call).index("s")]
+    for mesh_dim, cut in enumerate(cuts):
+        if cut == "s":
+            chunk = (length + mesh.size(mesh_dim) - 1) // mesh.size(mesh_dim)
+            skipped = min(mesh.get_local_rank(mesh_dim) * chunk, length)
+            first, length = first + skipped, min(chunk, length - skipped)
+    return first
+
+
+def _rows_follow_tokens(call: Rotation) -> bool:
+    """Whether the tables hold a row per token and are cut along them, as the data may be."""
+    table = call.cos if call.angles is None else call.angles
+    if not isinstance(table, DTensor) or table.dim() < 2 or call.offset != 0:
+        return False
+    if call.positions is not None or call.offsets is not None or call.cu_seqlens is not None:
+        return False
+    is_cut = any(placement.is_shard(table.dim() - 2) for placement in table.placements)
+    return is_cut and table.shape[-2] == call.q.shape[_dim_names(call).index("s")]
+
+
+def _local_call(call: Rotation, cuts: list[str]) -> Rotation:
+    data = _dim_names(call)
+    tokens = data.replace("h", "").replace("d", "")
+    batch = "b" if "b" in data else "."
+    rows_follow = _rows_follow_tokens(call)
+    table = batch + ("s." if rows_follow else "..")
+    positions = "s" if call.positions is not None and call.positions.dim() == 1 else tokens
+    offsets = batch if call.positions is None else tokens
+    dim_names = (data, data, "", "", table, table, table, positions, offsets, "")
+    tensors = [
+        _local(call, cuts, Rotation._fields[field], call[field], dim_names[field])
+        for field in range(TENSORS)
+    ]
+    local = Rotation(*tensors, *call[TENSORS:])
+
+    if "s" not in cuts or rows_follow:
+        return local
+    first = _first_token(call, cuts)
+    if call.cu_seqlens is not None:
+        return _cut_sequences(local, first, call.q.shape[0])
+    return local._replace(offset=call.offset + first) if call.positions is None else local
+
+
+def _cut_sequences(local: Rotation, first: int, total: int) -> Rotation:
+    """Keeps every sequence, so that each keeps its table. Those of other ranks become empty."""
+    whole = local.cu_seqlens
+    boundaries = (whole - first).clamp(0, local.q.shape[0])
+    # Bad values stay as they are, for the kernel to report.
+    boundaries = torch.where((whole < 0) | (whole > total), whole, boundaries)
+    local = local._replace(cu_seqlens=torch.cat((whole[:1], boundaries[1:])))
+    if local.positions is not None:
+        return local
+    skipped = (first - whole[:-1]).clamp(min=0)
+    if local.offsets is not None and local.offsets.shape != skipped.shape:
+        return local  # which the extension refuses
+    return local._replace(offsets=skipped if local.offsets is None else skipped + local.offsets)
+
+
+def _global(local: Tensor, like: Any, placements: list[Any]) -> Tensor:
+    mesh = like.device_mesh
+    pieces = [1] * like.dim()
+    for mesh_dim, placement in enumerate(placements):
+        if isinstance(placement, Shard):
+            pieces[placement.dim] *= mesh.size(mesh_dim)
+    if all(like.shape[dim] % count == 0 for dim, count in enumerate(pieces)):
+        return DTensor.from_local(local, mesh, placements, run_check=False)
+    # Uneven shards don't reveal the whole shape.
+    stride = torch.empty_like(torch.empty_strided(like.shape, like.stride(), device="meta")).stride()
+    return DTensor.from_local(
+        local, mesh, placements, run_check=False, shape=like.shape, stride=stride
+    )
+
+
+def _rotate_alike(call: Rotation, cuts: list[str], inplace: bool) -> Pair:
+    local = _local_call(call, cuts)
+    placements = _placements(cuts, _dim_names(call))
+    given: list[Any] = [call.q] if call.k is None else [call.q, call.k]
+    if not inplace:
+        shards = autograd.rotate_by_any_route(local)
+        results = [_global(shards[side], data, placements) for side, data in enumerate(given)]
+        return results[0], None if call.k is None else results[1]
+
+    for data in given:
+        if list(data.placements) != placements:
+            raise ValueError(
+                f"inplace=True needs shards that can be rotated alone, but got {data.placements}"
+            )
+    tensors = local[:TENSORS]
+    if is_intercepted() or need_gradient(tensors) or need_dispatcher(tensors):
+        shards = autograd.rotate_by_any_route(autograd.with_own_inputs(local))
+        for side, data in enumerate(given):
+            data.copy_(_global(shards[side], data, placements))
+    else:
+        run(local, (local.q, local.k))
+        mark_written(call.q, call.k)
+    return call.q, call.k
