@@ -6,12 +6,23 @@ A framework that the caller has not imported cannot have made an array, so none 
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 
 Array: TypeAlias = Any
+
+# By exact class, for the calls whose time is mostly the host's. `adopt_torch` adds to both.
+_ALLOCATORS: dict[type, Callable[[Array], Array]] = {np.ndarray: np.empty_like}
+_VERSION_BUMPS: dict[type, Callable[[tuple[Array, ...]], None]] = {}
+
+
+def adopt_torch(torch: Any) -> None:
+    _ALLOCATORS[torch.Tensor] = torch.empty_like
+    if torch.__version__ >= (2, 5):  # before that, it takes one tensor at a time
+        _VERSION_BUMPS[torch.Tensor] = torch._C._increment_version
 
 
 def is_torch(array: object) -> bool:
@@ -35,6 +46,9 @@ def namespace(array: object, name: str) -> Any:
 
 def empty_like(array: Array, name: str) -> Array:
     """A new array of the same kind, type, device and memory order."""
+    allocate = _ALLOCATORS.get(type(array))
+    if allocate is not None:
+        return allocate(array)
     module = namespace(array, name)
     if module.__name__ != "cupy":
         return module.empty_like(array)
@@ -66,8 +80,22 @@ def array_beside(array: Array, name: str, values: Array) -> Array:
     return module.as_tensor(values, device=array.device)
 
 
-def mark_written(*arrays: object) -> None:
+def mark_written(*arrays: Array) -> None:
     """Tells autograd about writes that went around PyTorch, as any in-place operation does."""
-    torch = sys.modules.get("torch")
-    if torch is not None:
-        torch.autograd.graph.increment_version([a for a in arrays if isinstance(a, torch.Tensor)])
+    for array in arrays:
+        if array is None:
+            continue
+        bump = _VERSION_BUMPS.get(type(array))
+        if bump is not None:
+            bump((array,))
+        elif is_torch(array) and not array.is_inference():
+            sys.modules["torch"].autograd.graph.increment_version(array)
+
+
+def mark_pair_written(first: Array, second: Array | None) -> None:
+    """`mark_written`, in one step where both are ordinary tensors."""
+    kind = type(first)
+    if type(second) is kind and kind in _VERSION_BUMPS:
+        _VERSION_BUMPS[kind]((first, second))
+    else:
+        mark_written(first, second)

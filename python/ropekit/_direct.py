@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, TypeAlias
 
 from ropekit import _core
-from ropekit._arrays import Array, empty_beside, empty_like, mark_written, namespace
+from ropekit._arrays import Array, empty_beside, empty_like, mark_pair_written, mark_written, namespace
 from ropekit._rope_settings import RopeSettings
 from ropekit._stages import Norm, Store
 
@@ -50,21 +50,21 @@ def rotate(
 ) -> Any:
     if norm is not None or store is not None:
         check_stages(norm, store)
+    angles = source if isinstance(source, tuple) else source._native
     if out is not None:
         q_out, k_out = given_outputs(k, inplace, out)
     elif inplace:
-        q_out, k_out = None, None
+        q_out = k_out = None
     else:
         q_out, k_out = empty_like(q, "q"), None if k is None else empty_like(k, "k")
-    angles = source if isinstance(source, tuple) else source._native
     _core.rotate(angles, q, k, q_out, k_out, placement, bool(adjoint), norm, store)
 
     if inplace:
         q_out, k_out = q, k
     if inplace or out is not None:
-        mark_written(q_out, k_out)
+        mark_pair_written(q_out, k_out)
     if store is not None:
-        mark_written(store.k_cache, store.v_cache)
+        mark_pair_written(store.k_cache, store.v_cache)
     return q_out if k is None else (q_out, k_out)
 
 

@@ -11,7 +11,11 @@ batching     vmap
 sharding     DTensor
 """
 
+import torch
+
+from ropekit import _arrays
 from ropekit._torch import autograd, batching
 
+_arrays.adopt_torch(torch)
 autograd.register()
 batching.register()

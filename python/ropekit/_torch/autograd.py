@@ -21,7 +21,11 @@ from ropekit._torch.rotation import (
     narrowed,
     run,
 )
-from ropekit._torch.state import is_intercepted, may_have_tangents, need_dispatcher, need_gradient
+from ropekit._torch.state import AUTOGRAD, OPS, may_have_tangents, need_dispatcher, need_gradient, route_of
+
+# Looking for tangents is slow, so the ops do it only inside a dual level. But a compiled graph
+# enters its level unseen by Python. Its first trace is seen, and after that the ops always look.
+_met_dual_tensor = False
 
 
 def refuse_gradient(name: str) -> NoReturn:
@@ -46,6 +50,8 @@ def _save(ctx: Any, call: Rotation, needed: Sequence[bool]) -> None:
 
 def _gradients(ctx: Any, grads: Sequence[MaybeTensor]) -> tuple[MaybeTensor, ...]:
     call = Rotation(*ctx.saved_tensors, *ctx.settings)
+    # Some derivatives are zeros without memory, and a slice of those has a wild address.
+    grads = [None if grad is None or grad._is_zerotensor() else grad for grad in grads]
     result = derivatives.gradients(call, grads, ctx.needs_input_grad[:DIFFERENTIABLE], rotate_by_any_route)
     return (*result, None, None)
 
@@ -85,18 +91,33 @@ class RotateInPlace(torch.autograd.Function):
         return _gradients(ctx, (*grads, None))
 
 
-def rotate(call: Rotation) -> Pair:
+def _record(call: Rotation, runner: Callable[[Rotation], Any]) -> Any:
     _refuse_learned_positions(call)
-    results: Pair = Rotate.apply(*call[:DIFFERENTIABLE], call, run)
+    # Function.apply only adds rules for functorch, whose levels reach the ops one at a time.
+    single_level: Any = super(torch.autograd.Function, Rotate)
+    return single_level.apply(*call[:DIFFERENTIABLE], call, runner)
+
+
+def _run_eagerly(call: Rotation) -> Pair:
+    try:
+        return run(call)
+    except (TypeError, ValueError, RuntimeError):
+        if not need_dispatcher(call[:TENSORS]):
+            raise
+    return ops.rotate(call)
+
+
+def rotate(call: Rotation) -> Pair:
+    results: Pair = _record(call, _run_eagerly)
     return results
 
 
 def rotate_by_any_route(call: Rotation) -> Pair:
     """The three routes again, for rotations that are part of another call."""
-    tensors = call[:TENSORS]
-    if is_intercepted() or need_dispatcher(tensors):
+    route = route_of(call[:TENSORS])
+    if route == OPS:
         return ops.rotate(call)
-    return rotate(call) if need_gradient(tensors) else run(call)
+    return rotate(call) if route == AUTOGRAD else _run_eagerly(call)
 
 
 def _requiring_gradient(call: Rotation) -> list[bool]:
@@ -160,13 +181,18 @@ def _is_real(value: Any) -> bool:
 
 
 def _have_tangent(arguments: Sequence[Any]) -> bool:
-    return may_have_tangents() and any(tangent is not None for tangent in _tangents(arguments))
+    global _met_dual_tensor
+    if not _met_dual_tensor and not may_have_tangents():
+        return False
+    found = any(tangent is not None for tangent in _tangents(arguments))
+    if found and not torch._C._are_functorch_transforms_active():
+        _met_dual_tensor = True
+    return found
 
 
 def _record_op(call: Rotation) -> Any:
     if not need_gradient(call[:TENSORS]):
         return _below_autograd(ops.rotate_op, *call)
-    _refuse_learned_positions(call)
     forward_mode = torch._C._is_fwd_grad_enabled()
 
     # A Function turns both modes off, but functorch's outer levels have yet to record this call.
@@ -174,10 +200,8 @@ def _record_op(call: Rotation) -> Any:
         with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(forward_mode):
             return _below_autograd(ops.rotate_op, *call)
 
-    # The dispatcher has already chosen a level, so this skips Function.apply's own functorch rules.
     with enable_single_level_autograd_function(), forward_ad._set_fwd_grad_enabled(False):
-        single_level: Any = super(torch.autograd.Function, Rotate)
-        return single_level.apply(*call[:DIFFERENTIABLE], call, runner)
+        return _record(call, runner)
 
 
 def _rotate_kernel(*arguments: Any) -> Any:

@@ -18,9 +18,10 @@ from ropekit._torch.rotation import (
     narrowed,
     run_norm_backward,
 )
-from ropekit._torch.state import is_intercepted, may_have_tangents, need_dispatcher
+from ropekit._torch.state import OPS, may_have_tangents, need_dispatcher, route_of
 
 _Q, _WEIGHT, _TABLES = 0, 2, 4  # where a Rotation has these; k's follow q's
+_ADJOINT = Rotation._fields.index("adjoint")
 
 
 def depends(side: int, fields: Sequence[bool]) -> bool:
@@ -35,7 +36,7 @@ def reads_inputs(call: Rotation, needed: Sequence[bool]) -> bool:
 
 def _bare(call: Rotation, q: Tensor, k: MaybeTensor = None, *, adjoint: bool) -> Rotation:
     """The call's rotation of other data, without its norm."""
-    return Rotation(q, k, None, None, *call[_TABLES:])._replace(adjoint=adjoint)
+    return Rotation(q, k, None, None, *call[_TABLES:_ADJOINT], adjoint, *call[_ADJOINT + 1 :])
 
 
 def gradients(
@@ -79,7 +80,8 @@ def _through_norm(
             flat += norm.gradients(turned)
         return flat
     q_grad, k_grad = (*grads, None)[:2]
-    if is_intercepted() or need_dispatcher((*grads, *call[:TENSORS])):
+    tensors = (*grads, *call[:TENSORS])
+    if route_of(tensors) == OPS or need_dispatcher(tensors):
         return list(ops.norm_backward(q_grad, k_grad, *call))
     return run_norm_backward(call, q_grad, k_grad)
 

@@ -111,6 +111,10 @@ rotate_ = _define(
 )
 
 
+# PyTorch's own rule for these fails on optional outputs. The extension refuses them by name.
+LIBRARY.impl(rotate_, torch.library.fallthrough_kernel, "Negative")
+
+
 def _norm_backward(q_grad: Tensor, k_grad: MaybeTensor, *call: Any) -> list[Tensor]:
     return run_norm_backward(Rotation(*call), q_grad, k_grad)
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from ropekit import _direct
 from ropekit._arrays import namespace
@@ -74,7 +75,10 @@ def integer_of(value: Any, name: str) -> Any:
     if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
         if isinstance(value, bool) or not hasattr(value, "__index__"):
             raise TypeError(f"{name} must be an int, but got {type(value).__name__}")
-        return operator.index(value)
+        value = operator.index(value)
+    # Comparing a symbolic size would add a guard, and torch.compile passes one off as an int.
+    if isinstance(value, int) and not is_dynamo_compiling() and not -(2**63) <= value < 2**63:
+        raise ValueError(f"{name} must fit in 64 bits, but got {value}")
     return value
 
 

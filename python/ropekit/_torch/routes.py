@@ -28,7 +28,7 @@ from ropekit._torch.rotation import (
     tensor_of,
     tensor_or_integer,
 )
-from ropekit._torch.state import are_plain, is_intercepted, need_dispatcher, need_gradient
+from ropekit._torch.state import DIRECT, OPS, need_dispatcher, need_gradient, route_of
 
 
 def rotate(
@@ -42,32 +42,34 @@ def rotate(
     norm: Norm | None,
     store: Store | None,
 ) -> Any:
-    arrays: tuple[Any, ...] = (q, k, placement[1], placement[2], placement[3])
+    _, positions, offsets, cu_seqlens, _ = placement
+    arrays: tuple[Any, ...]
     if isinstance(source, tuple):
-        arrays += source[:3]
+        arrays = (q, k, positions, offsets, cu_seqlens, source[0], source[1], source[2])
+    else:
+        arrays = (q, k, positions, offsets, cu_seqlens)
     if out is not None or norm is not None or store is not None:
         arrays += _other_arrays(k, inplace, out, norm, store)
 
-    intercepted = is_intercepted() and _has_tensor(arrays)
-    if not intercepted and are_plain(arrays):
-        # The extension refuses the rarer kinds of tensor, so no plain call pays to look for them.
+    route = route_of(arrays)
+    if route == DIRECT or not _has_tensor(arrays):
         try:
             return _direct.rotate(source, q, k, placement, adjoint, inplace, out, norm, store)
         except (TypeError, ValueError, RuntimeError):
             if not need_dispatcher(arrays):
                 raise
+        route = OPS
 
     call = describe(source, q, k, placement, adjoint, norm)
-    if _has_dtensor(arrays):
+    if route == OPS and _has_dtensor(arrays):
         if out is not None or store is not None:
             _refuse_dtensor("out" if store is None else "store")
         from ropekit._torch import sharding
 
         result = sharding.rotate(call, inplace)
-        return result[0] if k is None else result
-    if (out is not None or store is not None) and need_gradient(arrays):
+    elif (out is not None or store is not None) and need_gradient(arrays):
         autograd.refuse_gradient("out" if store is None else "store")
-    if intercepted or need_dispatcher(arrays):
+    elif route == OPS or (inplace and need_dispatcher(arrays)):
         result = _rotate_by_op(call, inplace, out, store)
     else:
         result = autograd.rotate_in_place(call) if inplace else autograd.rotate(call)
@@ -97,11 +99,11 @@ def shift(rope: RopeSettings, k_cache: Any, slots: Any, delta: Any, seq_len: int
 
 
 def _is_direct(arrays: tuple[Any, ...]) -> bool:
-    return not is_intercepted() and are_plain(arrays) and not need_dispatcher(arrays)
+    return route_of(arrays) == DIRECT and not need_dispatcher(arrays)
 
 
 def _has_tensor(arrays: tuple[Any, ...]) -> bool:
-    return len([array for array in arrays if isinstance(array, Tensor)]) > 0
+    return isinstance(arrays[0], Tensor) or any(isinstance(array, Tensor) for array in arrays)
 
 
 def _has_dtensor(arrays: tuple[Any, ...]) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor
 from ropekit._arrays import mark_written
 from ropekit._torch import autograd
 from ropekit._torch.rotation import TENSORS, MaybeTensor, Pair, Rotation, heads_dim, narrowed, run
-from ropekit._torch.state import is_intercepted, need_dispatcher, need_gradient
+from ropekit._torch.state import DIRECT, need_dispatcher, route_of
 
 try:
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
@@ -204,7 +204,7 @@ def _rotate_alike(call: Rotation, cuts: list[str], inplace: bool) -> Pair:
                 f"inplace=True needs shards that can be rotated alone, but got {data.placements}"
             )
     tensors = local[:TENSORS]
-    if is_intercepted() or need_gradient(tensors) or need_dispatcher(tensors):
+    if route_of(tensors) != DIRECT or need_dispatcher(tensors):
         shards = autograd.rotate_by_any_route(autograd.with_own_inputs(local))
         for side, data in enumerate(given):
             data.copy_(_global(shards[side], data, placements))

@@ -1,0 +1,325 @@
+"""torch.compile, torch.export, the registered ops and CUDA graphs."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._inductor.utils import run_and_get_code
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+from torch_cases import CASES, assert_same, randn, results_and_gradients, rotate_half
+
+import ropekit
+
+ROPE = ropekit.Rope(8)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def compiled(function, backend="aot_eager", dynamic=False):
+    return torch.compile(function, fullgraph=True, dynamic=dynamic, backend=backend)
+
+
+@pytest.mark.parametrize(
+    ("name", "inplace"),
+    [("packed with padding", False), ("rope", True), ("norm across heads", True)],
+)
+def test_compiled_gradients_are_those_of_the_separate_steps(name, inplace, device):
+    case = CASES[name]
+    inputs = case.inputs(device)
+    function = compiled(case.function(device, inplace=inplace), dynamic=not inplace)
+    assert_same(
+        results_and_gradients(function, inputs), results_and_gradients(case.reference, inputs)
+    )
+
+
+def test_the_compiled_norm_is_one_op_each_way_and_saves_only_its_inputs(device):
+    graphs = []
+
+    def keep(module, _):
+        graphs.append(module.graph)
+        return torch._functorch.aot_autograd.make_boxed_func(module)
+
+    partition = torch._functorch.partitioners.min_cut_rematerialization_partition
+    case = CASES["rope, norm"]
+    inputs = case.inputs(device)
+    function = compiled(
+        case.function(device), aot_autograd(fw_compiler=keep, partition_fn=partition)
+    )
+    assert_same(
+        results_and_gradients(function, inputs), results_and_gradients(case.reference, inputs)
+    )
+    forward, backward = (
+        [node.target for node in graph.nodes if isinstance(node.target, torch._ops.OpOverload)]
+        for graph in graphs
+    )
+    assert forward == [torch.ops.ropekit.rotate.default]
+    assert backward == [torch.ops.ropekit.norm_backward.default]
+    saved = list(graphs[0].nodes)[-1].args[0][2:]
+    assert [node.op for node in saved] == ["placeholder"] * len(inputs)
+
+
+def test_a_compiled_norm_in_place_on_its_own_input_keeps_the_old_values(device):
+    x, weight = randn(3, 2, 8, device=device, grad=True), randn(8, device=device, grad=True)
+
+    def function(x, inplace):
+        return ROPE(x, norm=ropekit.Norm(weight, eps=1e-6), inplace=inplace).sin().sum()
+
+    expected = torch.autograd.grad(function(x, False), (x, weight))
+    backend = "aot_eager_decomp_partition"
+    assert_same(
+        torch.autograd.grad(compiled(function, backend)(x * 1, True), (x, weight)), expected
+    )
+
+
+def test_packed_qkv_compiles_once_for_all_lengths_and_is_not_copied(device):
+    def step(qkv, caches, positions, slots, past):
+        q, k, v = qkv[:, :4], qkv[:, 4:6], qkv[:, 6:]
+        store = ropekit.Store(caches[0], slots, v=v, v_cache=caches[1], k_scale=0.5)
+        ROPE(q, k, positions=positions, offsets=past, inplace=True, store=store)
+
+    function = compiled(step, "inductor", dynamic=True)
+    for length in (5, 7, 11):
+        qkv = randn(length, 8, 8, device=device, dtype=torch.float32)
+        types = (torch.float8_e4m3fn, torch.bfloat16)
+        caches = [torch.zeros(3, 4, 2, 8, device=device, dtype=dtype) for dtype in types]
+        rest = (
+            torch.arange(length, device=device),
+            torch.arange(length, device=device),
+            length + 20,
+        )
+        expected = (qkv.clone(), [cache.clone() for cache in caches])
+        step(*expected, *rest)
+        if length == 5:
+            _, (code,) = run_and_get_code(function, qkv, caches, *rest)
+        else:
+            with torch._dynamo.config.patch(error_on_recompile=True):
+                function(qkv, caches, *rest)
+        for got, want in zip((qkv, *caches), (expected[0], *expected[1]), strict=True):
+            assert torch.equal(got.view(torch.uint8), want.view(torch.uint8))
+    body = code[code.index("def call(") :].split("\n\n\n")[0]
+    assert "ropekit.rotate_" in body
+    assert "empty_strided" not in body
+
+
+def test_store_out_shift_and_tables_compile(device):
+    def step(q, k, cache, out, slots):
+        results = ROPE(q, k, store=ropekit.Store(cache, slots))
+        ROPE.shift(cache, slots, slots)
+        ROPE.shift(cache, slots[:1], q.shape[0])
+        ROPE(q, out=out, offsets=q.shape[0])
+        return results, ROPE.tables(slots), ROPE.tables(slots, dtype=torch.float64), cache, out
+
+    q, k = randn(3, 2, 8, device=device), randn(3, 1, 8, device=device)
+    cache, slots = randn(2, 4, 1, 8, device=device), torch.tensor([6, -1, 2], device=device)
+    actual = compiled(step, dynamic=True)(q, k, cache.clone(), torch.zeros_like(q), slots)
+    assert_same(actual, step(q, k, cache.clone(), torch.zeros_like(q), slots))
+
+
+def test_checkpointing_and_functorch_compile(device):
+    x, at = randn(3, 2, 8, device=device, grad=True), torch.arange(3, device=device)
+    (expected,) = torch.autograd.grad(rotate_half(x.exp(), at).sin().sum(), x)
+
+    def loss(x):
+        return ROPE(x.exp()).sin().sum()
+
+    compiled(lambda x: checkpoint(loss, x, use_reentrant=False))(x).backward()
+    assert_same(x.grad, expected)
+    assert_same(compiled(torch.func.grad(loss))(x.detach()), expected)
+
+
+def test_compiled_forward_mode_never_drops_a_tangent(device):
+    def tangent(x):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(
+                ROPE(forward_ad.make_dual(x, x)) + forward_ad.make_dual(x, x)
+            ).tangent
+
+    x = randn(3, 2, 8, device=device)
+    assert_same(compiled(tangent)(x), rotate_half(x, torch.arange(3, device=device)) + x)
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda x, at: (x.int(), at), "q must .*int32"),
+        (lambda x, at: (x, at.half()), "positions must .*float16"),
+        (lambda x, at: (x.to_sparse(), at), "q must be a dense tensor"),
+        (lambda x, at: (x, at.to("meta")), "positions must be on the device of q"),
+    ],
+)
+def test_bad_tensors_get_the_same_message_when_compiled(spoil, message, compiles, device):
+    def function(x, at):
+        return ROPE(x, positions=at)
+
+    function = torch.compile(function, backend="aot_eager") if compiles else function
+    # The compiler wraps what is raised while it traces.
+    with pytest.raises((TypeError, ValueError, torch._dynamo.exc.TorchRuntimeError), match=message):
+        function(*spoil(randn(3, 2, 8, device=device), torch.arange(3, device=device)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize("grad", [False, True])
+def test_tensors_on_different_devices_are_refused(grad, compiles):
+    def function(x, at):
+        return ROPE(x, positions=at)
+
+    with pytest.raises((ValueError, RuntimeError), match=r"positions must be on .*cuda"):
+        (compiled(function) if compiles else function)(
+            randn(3, 2, 8, device="cuda", grad=grad), torch.arange(3)
+        )
+
+
+class OpCalls(TorchDispatchMode):
+    """Keeps the last arguments of each of ropekit's ops."""
+
+    def __init__(self):
+        super().__init__()
+        self.arguments = {}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "ropekit":
+            self.arguments[op] = args
+        return op(*args, **(kwargs or {}))
+
+
+def test_every_op_passes_opcheck(device):
+    case = CASES["rope, norm"]
+    q, k, v, cache = (randn(*shape, 2, 8, device=device) for shape in ((3,), (3,), (3,), (2, 2)))
+    slots = torch.tensor([3, -1, 0], device=device)
+    with OpCalls() as calls:
+        results_and_gradients(case.function(device), case.inputs(device))
+        ROPE(q, k, inplace=True, store=ropekit.Store(cache, slots, v=v, v_cache=cache.clone()))
+        ROPE.shift(cache, slots, 2)
+        ROPE.tables(slots)
+    assert len(calls.arguments) == 5
+    for op, arguments in calls.arguments.items():
+        learns = op is torch.ops.ropekit.rotate.default
+        torch.library.opcheck(
+            op, tuple(x.detach() if torch.is_tensor(x) and not learns else x for x in arguments)
+        )
+
+
+def test_the_schemas_that_exported_programs_hold_stay_as_they_are():
+    call = (
+        "Tensor? k, Tensor? q_weight, Tensor? k_weight, Tensor? cos, Tensor? sin, Tensor? angles, "
+        "Tensor? positions, Tensor? offsets, Tensor? cu_seqlens, SymInt offset, SymInt? seq_len, "
+        "str? layout, bool adjoint, float eps, float weight_offset, str? rope, str pairing, "
+        "SymInt? rotary_dim, SymInt rotary_offset, int blocks, str rounding"
+    )
+    for released in (
+        f"rotate(Tensor q, {call}) -> (Tensor, Tensor)",
+        "rotate_(Tensor(a!) q_out, Tensor(b!)? k_out, Tensor(c!)? k_cache, Tensor(d!)? v_cache, "
+        f"Tensor? slots, Tensor? v, float? k_scale, float? v_scale, Tensor? q, {call}) -> ()",
+        f"norm_backward(Tensor q_out_grad, Tensor? k_out_grad, Tensor q, {call}) -> Tensor[]",
+        "tables(Tensor positions, SymInt? seq_len, str rope, ScalarType dtype) -> (Tensor, Tensor)",
+        "shift_(Tensor(a!) k_cache, Tensor slots, Tensor? deltas, SymInt delta, SymInt? seq_len, "
+        "str rope) -> ()",
+    ):
+        schema = getattr(torch.ops.ropekit, released.split("(")[0]).default._schema
+        assert schema.is_backward_compatible_with(torch._C.parse_schema(f"ropekit::{released}"))
+
+
+class Layer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rope = ropekit.Rope(8, theta=500.0)
+
+    def forward(self, x, positions):
+        y = self.rope(x, positions=positions)
+        return self.rope(y, offsets=x.shape[0], inplace=True)
+
+
+def exported(device, strict):
+    length = torch.export.Dim("length")
+    example = (randn(3, 2, 8, device=device), torch.arange(3, device=device))
+    return torch.export.export(Layer(), example, dynamic_shapes=({0: length},) * 2, strict=strict)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_runs_and_trains_at_another_length(strict, device):
+    x, at = randn(5, 2, 8, device=device, grad=True), torch.arange(5, device=device)
+    actual, expected = (
+        exported(device, strict).module()(x, 3 * at),
+        rotate_half(x, 4 * at + 5, 500.0),
+    )
+    assert_same(actual, expected)
+    assert_same(torch.autograd.grad(actual, x, x), torch.autograd.grad(expected, x, x))
+
+
+def run_python(code, *arguments):
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    result = subprocess.run(
+        [sys.executable, "-c", code, *arguments],
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert result.returncode == 0, result.stderr
+
+
+def test_a_new_process_that_imports_ropekit_first_loads_an_exported_program(tmp_path):
+    x, at = randn(4, 2, 8), torch.arange(4)
+    torch.export.save(exported("cpu", strict=False), tmp_path / "layer.pt2")
+    torch.save((x, at, rotate_half(x, 2 * at + 4, 500.0)), tmp_path / "data.pt")
+    code = """
+import importlib.util, sys
+import numpy, ropekit
+ropekit.Rope(8)(numpy.ones((3, 2, 8)), inplace=True)
+assert importlib.util.find_spec("torch") and "torch" not in sys.modules
+import torch
+assert "torch._dynamo" not in sys.modules
+x, at, expected = torch.load(sys.argv[1] + "/data.pt")
+torch.testing.assert_close(torch.export.load(sys.argv[1] + "/layer.pt2").module()(x, at), expected)
+"""
+    run_python(code, tmp_path)
+
+
+def test_the_first_call_of_a_process_may_be_compiled():
+    run_python("""
+import torch, ropekit
+rope, x = ropekit.Rope(8), torch.randn(3, 2, 8)
+assert torch.equal(torch.compile(lambda x: rope(x), fullgraph=True, backend="eager")(x), rope(x))
+""")
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_replays_forward_and_backward_with_new_positions():
+    x, weight = randn(3, 2, 8, device="cuda", grad=True), randn(8, device="cuda", grad=True)
+    positions = torch.arange(3, device="cuda")
+
+    def step():
+        y = ROPE(x, positions=positions, norm=ropekit.Norm(weight, eps=1e-6))
+        return y.detach(), *torch.autograd.grad(
+            ROPE(y, positions=positions).sin().sum(), (x, weight)
+        )
+
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    with torch.cuda.graph(graph, stream=stream):
+        captured = step()
+    positions += 100
+    graph.replay()
+    assert_same(captured, step())
+
+
+@pytest.mark.gpu
+def test_inductors_cuda_graphs_follow_new_inputs():
+    function = torch.compile(
+        lambda x, at: ROPE(x * 2, positions=at), fullgraph=True, mode="reduce-overhead"
+    )
+    for start in range(4):
+        x, at = randn(3, 2, 8, device="cuda"), torch.arange(3, device="cuda") + start
+        assert_same(function(x, at), rotate_half(x * 2, at))

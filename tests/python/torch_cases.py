@@ -1,0 +1,213 @@
+"""Small calls that cover the options, and their meaning in plain differentiable PyTorch."""
+
+import itertools
+from dataclasses import dataclass, field
+
+import torch
+
+import ropekit
+
+# From [batch, sequence, heads, channels], and back.
+ORDERS = {"bshd": (0, 1, 2, 3), "bhsd": (0, 2, 1, 3), "sbhd": (1, 0, 2, 3)}
+
+
+def randn(*shape, device="cpu", dtype=torch.float64, grad=False):
+    return torch.randn(shape, dtype=dtype, device=device).requires_grad_(grad)
+
+
+def rotate_half(x, positions, theta=10000.0):
+    """What Rope(head size) does to "thd" or "bshd" input."""
+    size = x.shape[-1]
+    rates = theta ** -(torch.arange(0, size, 2, dtype=torch.float64, device=x.device) / size)
+    angles = (positions[..., None] * rates).unsqueeze(-2)
+    first, second = x.double().chunk(2, -1)
+    halves = (
+        first * angles.cos() - second * angles.sin(),
+        second * angles.cos() + first * angles.sin(),
+    )
+    return torch.cat(halves, -1).to(x.dtype)
+
+
+def channels(pairing, width, blocks):
+    """For each pair: the two channels that are read, and the two that are written."""
+    size = width // blocks
+    for start in range(0, width, size):
+        for j in range(size // 2):
+            adjacent, apart = (start + 2 * j, start + 2 * j + 1), (start + j, start + j + size // 2)
+            yield (
+                apart if pairing == "half" else adjacent,
+                adjacent if pairing == "interleaved" else apart,
+            )
+
+
+@dataclass
+class Case:
+    """Two sequences of three tokens; or, as "thd", seven tokens."""
+
+    source: str = "cos_sin"  # or "angles", or "rope"
+    layout: str = "bshd"
+    table: tuple = (6, 8)
+    sizes: tuple = (8, 8)  # of the heads of q and k
+    norm: str | None = None  # "head" or "across"
+    window: dict = field(default_factory=dict)
+    place: dict = field(default_factory=dict)
+    adjoint: bool = False
+
+    def inputs(self, device):
+        """Every tensor that can have a gradient, by name."""
+        torch.manual_seed(0)
+        shapes = {}
+        for name, heads, size in zip("qk", (2, 3), self.sizes, strict=True):
+            full = (2, 3, heads, size)
+            order = ORDERS.get(self.layout)
+            shapes[name] = (7, heads, size) if order is None else [full[dim] for dim in order]
+            if self.norm:
+                shapes[f"{name}_weight"] = (size if self.norm == "head" else heads * size,)
+        names = {"cos_sin": ("cos", "sin"), "angles": ("angles",), "rope": ()}[self.source]
+        shapes.update(dict.fromkeys(names, self.table))
+        return {name: randn(*shape, device=device, grad=True) for name, shape in shapes.items()}
+
+    def function(self, device, **keywords):
+        """The call, as a function of those tensors."""
+        place = {
+            name: value if isinstance(value, int) else torch.tensor(value, device=device)
+            for name, value in self.place.items()
+        }
+        keywords = {"layout": self.layout, "adjoint": self.adjoint, **place, **keywords}
+        rope, window = ropekit.Rope(self.sizes[0], **self.window), self.window
+
+        def call(q, k, q_weight=None, k_weight=None, **tables):
+            norm = None
+            if q_weight is not None:
+                norm = ropekit.Norm(q_weight, k_weight, eps=0.01, weight_offset=1.0)
+            if keywords.get("inplace"):
+                q, k = q * 1, k * 1
+            if tables:
+                return ropekit.apply(q, k, norm=norm, **tables, **window, **keywords)
+            return rope(q, k, norm=norm, **keywords)
+
+        return call
+
+    def reference(self, q, k, q_weight=None, k_weight=None, **tables):
+        width = self.window.get("rotary_dim", self.sizes[0])
+        return tuple(self._tokens(x, w, tables, width) for x, w in ((q, q_weight), (k, k_weight)))
+
+    def _places(self):
+        """(sequence, position) of each token, batch first; None for padding."""
+        if self.layout == "thd":
+            bounds = self.place.get("cu_seqlens", [0, 7])
+            lengths = [end - start for start, end in itertools.pairwise(bounds)]
+        else:
+            lengths = [3, 3]
+        found = [(b, s) for b, length in enumerate(lengths) for s in range(length)]
+
+        def per_token(values):
+            values = torch.tensor(values)
+            if self.layout == "sbhd" and values.dim() == 2:
+                values = values.T
+            return values.expand((7,) if self.layout == "thd" else (2, 3)).flatten().tolist()
+
+        offsets = self.place.get("offsets", 0)
+        if "positions" in self.place:
+            sums = zip(per_token(self.place["positions"]), per_token(offsets), strict=True)
+            found = [(b, sum(pair)) for (b, _), pair in zip(found, sums, strict=False)]
+        else:
+            found = [
+                (b, s + (offsets if isinstance(offsets, int) else offsets[b])) for b, s in found
+            ]
+        return found + [None] * (7 - len(found) if self.layout == "thd" else 0)
+
+    def _tokens(self, x, weight, tables, width):
+        order = ORDERS.get(self.layout, (0, 1, 2))
+        ordered = x.permute(order)
+        tokens = [
+            token if place is None else self._token(token, weight, tables, width, *place)
+            for token, place in zip(ordered.flatten(0, -3), self._places(), strict=True)
+        ]
+        return torch.stack(tokens).reshape(ordered.shape).permute(order)
+
+    def _token(self, x, weight, tables, width, sequence, position):
+        if weight is not None:
+            rows = x.reshape(-1, len(weight))
+            rows = rows / (rows.square().mean(-1, keepdim=True) + 0.01).sqrt()
+            x = (rows * (weight + 1)).reshape(x.shape)
+
+        def row(table):
+            return (table if table.dim() == 2 else table[sequence % len(table)])[position]
+
+        if "cos" in tables:
+            cos, sin = row(tables["cos"]), row(tables["sin"])
+        else:
+            rates = 10000.0 ** -(torch.arange(0, width, 2, dtype=x.dtype, device=x.device) / width)
+            angles = row(tables["angles"]) if tables else position * rates
+            cos, sin = angles.cos(), angles.sin()
+
+        size = x.shape[-1]
+        start = self.window.get("rotary_offset", 0) % size
+        pairs = channels(self.window.get("pairing", "half"), width, self.window.get("blocks", 1))
+        of_cos = torch.zeros(len(cos), size, size, dtype=x.dtype)
+        of_sin = torch.zeros_like(of_cos)
+        for j, (read, written) in enumerate(pairs):
+            u, v = written if len(cos) == width else (j, j)
+            p, q, p_out, q_out = (start + channel for channel in (*read, *written))
+            of_cos[u, p_out, p] = of_cos[v, q_out, q] = of_sin[v, q_out, p] = 1
+            of_sin[u, p_out, q] = -1
+        kept = torch.diag(torch.tensor([float(not 0 <= c - start < width) for c in range(size)]))
+        turned = cos[:, None, None] * of_cos.to(x) + sin[:, None, None] * of_sin.to(x)
+        matrix = kept.to(x) + turned.sum(0)
+        return x @ (matrix if self.adjoint else matrix.T)
+
+
+PACKED = {"cu_seqlens": [0, 2, 2, 5]}
+CASES = {
+    "per channel": Case(),
+    "table per sequence": Case(layout="bhsd", table=(2, 5, 8), place={"offsets": [2, 0]}),
+    "per pair, repeated rows": Case(
+        layout="sbhd",
+        table=(1, 6, 2),
+        window={"rotary_dim": 4, "rotary_offset": 2, "pairing": "interleaved"},
+        place={"positions": [[1, 1], [4, 0], [1, 3]], "offsets": [[0, 1]]},
+    ),
+    "adjoint in blocks": Case(
+        layout="sbhd", window={"blocks": 2}, place={"positions": [5, 2, 3]}, adjoint=True
+    ),
+    "interleaved per channel": Case(window={"pairing": "interleaved"}, place={"offsets": 3}),
+    "to half": Case(window={"pairing": "interleaved_to_half"}, place={"positions": [[4, 2, 1]]}),
+    "to half, adjoint": Case("angles", window={"pairing": "interleaved_to_half"}, adjoint=True),
+    "packed with padding": Case(
+        layout="thd", table=(3, 6, 8), place={**PACKED, "offsets": [1, 0, 3]}
+    ),
+    "packed with positions": Case(
+        "angles",
+        "thd",
+        (3, 6, 4),
+        window={"rotary_dim": 8},
+        place={**PACKED, "positions": [5, 1, 1, 0, 2, 99, -4]},
+    ),
+    "heads of two sizes": Case(
+        layout="thd", table=(7, 8), sizes=(8, 12), window={"rotary_offset": -8}
+    ),
+    "rope": Case("rope", "bhsd", place={"positions": [[3, -1, 700], [2, 9, 5]]}),
+    "rope, norm": Case("rope", norm="head", window={"rotary_dim": 4}, place={"offsets": 5}),
+    "norm across heads": Case(layout="bhsd", norm="across"),
+    "norm with padding": Case("angles", "thd", norm="across", place=PACKED),
+}
+IN_PLACE_CASES = [name for name in CASES if not name.startswith("to half")]
+
+
+def results_and_gradients(function, inputs, sides=(0, 1)):
+    """Gradients are for a fixed random weighting of the chosen results, and zero where unused."""
+    results = function(**inputs)
+    torch.manual_seed(1)
+    loss = sum(
+        (results[side] * torch.randn(results[side].shape).to(results[side])).sum() for side in sides
+    )
+    leaves = {name: tensor for name, tensor in inputs.items() if tensor.requires_grad}
+    grads = torch.autograd.grad(
+        loss, list(leaves.values()), allow_unused=True, materialize_grads=True
+    )
+    return {"results": tuple(results), **dict(zip(leaves, grads, strict=True))}
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-10, atol=1e-10)
