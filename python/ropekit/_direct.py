@@ -5,7 +5,14 @@ from __future__ import annotations
 from typing import Any, TypeAlias
 
 from ropekit import _core
-from ropekit._arrays import Array, empty_beside, empty_like, mark_pair_written, mark_written, namespace
+from ropekit._arrays import (
+    Array,
+    empty_beside,
+    empty_like,
+    mark_pair_written,
+    mark_written,
+    namespace,
+)
 from ropekit._rope_settings import RopeSettings
 from ropekit._stages import Norm, Store
 

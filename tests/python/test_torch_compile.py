@@ -268,7 +268,7 @@ def run_python(code, *arguments):
     assert result.returncode == 0, result.stderr
 
 
-def test_a_new_process_that_imports_ropekit_first_loads_an_exported_program(tmp_path):
+def test_a_new_process_that_imports_ropekit_first_loads_a_program_and_compiles(tmp_path):
     x, at = randn(4, 2, 8), torch.arange(4)
     torch.export.save(exported("cpu", strict=False), tmp_path / "layer.pt2")
     torch.save((x, at, rotate_half(x, 2 * at + 4, 500.0)), tmp_path / "data.pt")
@@ -280,12 +280,16 @@ assert importlib.util.find_spec("torch") and "torch" not in sys.modules
 import torch
 assert "torch._dynamo" not in sys.modules
 x, at, expected = torch.load(sys.argv[1] + "/data.pt")
-torch.testing.assert_close(torch.export.load(sys.argv[1] + "/layer.pt2").module()(x, at), expected)
+program = torch.export.load(sys.argv[1] + "/layer.pt2")
+rope = ropekit.Rope(8)
+assert torch.equal(torch.compile(lambda x: rope(x), fullgraph=True, backend="eager")(x), rope(x))
+torch.testing.assert_close(program.module()(x, at), expected)
 """
     run_python(code, tmp_path)
 
 
-def test_the_first_call_of_a_process_may_be_compiled():
+@pytest.mark.slow
+def test_the_first_call_may_be_compiled_when_torch_was_imported_first():
     run_python("""
 import torch, ropekit
 rope, x = ropekit.Rope(8), torch.randn(3, 2, 8)

@@ -4,6 +4,7 @@ import datetime
 import functools
 import json
 import os
+import runpy
 import socket
 import subprocess
 import sys
@@ -21,6 +22,7 @@ from torch_cases import CASES, assert_same, randn, rotate_half
 import ropekit
 
 ROPE = ropekit.Rope(8)
+EXAMPLE = Path(__file__).parents[2] / "examples" / "context_parallel.py"
 LOOPBACK = {
     "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
@@ -47,7 +49,9 @@ def matches_one_process(mesh, name, placements, communicates=False, wrap=lambda 
     case = CASES[name]
     inputs = case.inputs("cpu")
     spread = {
-        key: distribute_tensor(x.detach(), mesh, placements[key]).requires_grad_() if key in placements else x
+        key: distribute_tensor(x.detach(), mesh, placements[key]).requires_grad_()
+        if key in placements
+        else x
         for key, x in inputs.items()
     }
     function = case.function("cpu", **keywords)
@@ -72,7 +76,7 @@ def scenario(name, placements, **options):
     return functools.partial(matches_one_process, name=name, placements=placements, **options)
 
 
-def sequence_cut_twice(mesh):
+def two_mesh_dimensions(mesh):
     grid = init_device_mesh("cpu", (1, 2))
     matches_one_process(grid, "packed with padding", both(Shard(0), Shard(0)))
     matches_one_process(grid, "table per sequence", both(Shard(0), Shard(2)))
@@ -94,7 +98,8 @@ def sharded_tables_and_positions(mesh):
     x, angles, at = randn(2, 4, 2, 8), randn(2, 4, 8), torch.randint(99, (3, 2, 4))
     rope = ropekit.Rope(8, axes=[0, 1, 2, 2])
     cut_x, cut_angles, cut_at = (
-        distribute_tensor(tensor, mesh, [Shard(dim)]) for tensor, dim in ((x, 1), (angles, 1), (at, 2))
+        distribute_tensor(tensor, mesh, [Shard(dim)])
+        for tensor, dim in ((x, 1), (angles, 1), (at, 2))
     )
     with Collectives() as collectives:
         by_table = ropekit.apply(cut_x, angles=cut_angles, layout="bshd")
@@ -131,6 +136,12 @@ def refusals(mesh):
             call()
 
 
+def example(mesh):
+    functions = runpy.run_path(str(EXAMPLE))
+    functions["sequence_shards"](mesh)
+    functions["packed_zigzag"](mesh)
+
+
 def compiled(function):
     return torch.compile(function, fullgraph=True, backend="aot_eager")
 
@@ -151,12 +162,13 @@ SCENARIOS = {
     "heads under one norm": scenario("norm across heads", both(Shard(1)), communicates=True),
     "in place": scenario("rope, norm", both(Shard(1)), inplace=True),
     "compiled": scenario("table per sequence", both(Shard(2)), wrap=compiled),
-    "two mesh dimensions": sequence_cut_twice,
+    "two mesh dimensions": two_mesh_dimensions,
     "an empty shard": one_token_leaves_a_rank_empty,
     "partial sums": partial_sums,
     "sharded tables and positions": sharded_tables_and_positions,
     "in place without gradients": in_place_without_gradients,
     "refusals": refusals,
+    "the example": example,
 }
 
 
@@ -197,14 +209,14 @@ def test_two_processes_agree_with_one(name, reports):
         assert report[name] is None, report[name]
 
 
+@pytest.mark.slow
 def test_the_example_runs_under_torchrun():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    example = Path(__file__).parents[2] / "examples" / "context_parallel.py"
     options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     result = subprocess.run(
-        [sys.executable, "-m", "torch.distributed.run", *options, example],
+        [sys.executable, "-m", "torch.distributed.run", *options, EXAMPLE],
         env=os.environ | LOOPBACK,
         capture_output=True,
         text=True,

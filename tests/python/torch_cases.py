@@ -190,7 +190,7 @@ CASES = {
     "rope": Case("rope", "bhsd", place={"positions": [[3, -1, 700], [2, 9, 5]]}),
     "rope, norm": Case("rope", norm="head", window={"rotary_dim": 4}, place={"offsets": 5}),
     "norm across heads": Case(layout="bhsd", norm="across"),
-    "norm with padding": Case("angles", "thd", norm="across", place=PACKED),
+    "norm with padding": Case("angles", "thd", norm="across", place={**PACKED, "offsets": 2}),
 }
 IN_PLACE_CASES = [name for name in CASES if not name.startswith("to half")]
 

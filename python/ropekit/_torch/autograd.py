@@ -21,7 +21,14 @@ from ropekit._torch.rotation import (
     narrowed,
     run,
 )
-from ropekit._torch.state import AUTOGRAD, OPS, may_have_tangents, need_dispatcher, need_gradient, route_of
+from ropekit._torch.state import (
+    AUTOGRAD,
+    OPS,
+    may_have_tangents,
+    need_dispatcher,
+    need_gradient,
+    route_of,
+)
 
 # Looking for tangents is slow, so the ops do it only inside a dual level. But a compiled graph
 # enters its level unseen by Python. Its first trace is seen, and after that the ops always look.
@@ -52,7 +59,9 @@ def _gradients(ctx: Any, grads: Sequence[MaybeTensor]) -> tuple[MaybeTensor, ...
     call = Rotation(*ctx.saved_tensors, *ctx.settings)
     # Some derivatives are zeros without memory, and a slice of those has a wild address.
     grads = [None if grad is None or grad._is_zerotensor() else grad for grad in grads]
-    result = derivatives.gradients(call, grads, ctx.needs_input_grad[:DIFFERENTIABLE], rotate_by_any_route)
+    result = derivatives.gradients(
+        call, grads, ctx.needs_input_grad[:DIFFERENTIABLE], rotate_by_any_route
+    )
     return (*result, None, None)
 
 

@@ -152,7 +152,9 @@ def engine_arguments(call: Rotation) -> tuple[Source, Placement, Norm | None]:
     """The inverse of `describe`."""
     window = (call.pairing, call.rotary_dim, call.rotary_offset, call.blocks, call.rounding)
     source = (call.cos, call.sin, call.angles, *window) if call.rope is None else rope_of(call.rope)
-    offsets = call.offset if call.offsets is None else call.offsets
+    offsets: Any = call.offset
+    if call.offsets is not None:
+        offsets = call.offsets.long() + call.offset if call.offset else call.offsets
     norm = None
     if call.q_weight is not None:
         norm = Norm(call.q_weight, call.k_weight, eps=call.eps, weight_offset=call.weight_offset)

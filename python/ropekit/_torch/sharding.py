@@ -183,7 +183,9 @@ def _global(local: Tensor, like: Any, placements: list[Any]) -> Tensor:
     if all(like.shape[dim] % count == 0 for dim, count in enumerate(pieces)):
         return DTensor.from_local(local, mesh, placements, run_check=False)
     # Uneven shards don't reveal the whole shape.
-    stride = torch.empty_like(torch.empty_strided(like.shape, like.stride(), device="meta")).stride()
+    stride = torch.empty_like(
+        torch.empty_strided(like.shape, like.stride(), device="meta")
+    ).stride()
     return DTensor.from_local(
         local, mesh, placements, run_check=False, shape=like.shape, stride=stride
     )
