@@ -169,7 +169,7 @@ def rotate_in_place(call: Rotation) -> Pair:
     inputs = [part.q.clone() if keeps_inputs else part.q for part in calls]
     run(call, (call.q, call.k))
     for part, before in zip(calls, inputs, strict=True):
-        RotateInPlace.apply(*part[:DIFFERENTIABLE], part, before)
+        RotateInPlace.apply(*part[:DIFFERENTIABLE], part, before)  # type: ignore[no-untyped-call]
     return call.q, call.k
 
 
@@ -179,10 +179,7 @@ def _below_autograd(op: Any, *arguments: Any) -> Any:
 
 
 def _tangents(arguments: Sequence[Any]) -> list[MaybeTensor]:
-    return [
-        forward_ad.unpack_dual(value, level=0).tangent if _is_real(value) else None
-        for value in arguments
-    ]
+    return [torch._unpack_dual(value, 0)[1] if _is_real(value) else None for value in arguments]
 
 
 def _is_real(value: Any) -> bool:
@@ -225,17 +222,14 @@ def _rotate_kernel(*arguments: Any) -> Any:
     if tangents.positions is not None:
         raise ValueError("positions must not have a tangent; detach them, or pass angles")
     primals = Rotation(
-        *(
-            forward_ad.unpack_dual(field, level=0).primal if _is_real(field) else field
-            for field in arguments
-        )
+        *(torch._unpack_dual(field, 0)[0] if _is_real(field) else field for field in arguments)
     )
     moving = [tangent is not None for tangent in found]
     for side in (0, 1):
         if call[side] is not None and derivatives.depends(side, moving):
             part = narrowed(primals, [side])
             tangent = derivatives.tangent(part, narrowed(tangents._replace(rotary_dim=0), [side]))
-            results[side] = forward_ad.make_dual(results[side], tangent, level=0)
+            results[side] = torch._make_dual(results[side], tangent, 0)
     return tuple(results)
 
 

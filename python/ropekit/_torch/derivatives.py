@@ -21,7 +21,6 @@ from ropekit._torch.rotation import (
 from ropekit._torch.state import OPS, may_have_tangents, need_dispatcher, route_of
 
 _Q, _WEIGHT, _TABLES = 0, 2, 4  # where a Rotation has these; k's follow q's
-_ADJOINT = Rotation._fields.index("adjoint")
 
 
 def depends(side: int, fields: Sequence[bool]) -> bool:
@@ -36,7 +35,7 @@ def reads_inputs(call: Rotation, needed: Sequence[bool]) -> bool:
 
 def _bare(call: Rotation, q: Tensor, k: MaybeTensor = None, *, adjoint: bool) -> Rotation:
     """The call's rotation of other data, without its norm."""
-    return Rotation(q, k, None, None, *call[_TABLES:_ADJOINT], adjoint, *call[_ADJOINT + 1 :])
+    return call._replace(q=q, k=k, q_weight=None, k_weight=None, adjoint=adjoint)
 
 
 def gradients(
@@ -79,7 +78,7 @@ def _through_norm(
             turned, _ = rotate(_bare(call, grad.to(norm.input.dtype), adjoint=True))
             flat += norm.gradients(turned)
         return flat
-    q_grad, k_grad = (*grads, None)[:2]
+    q_grad, k_grad = grads[0], None if call.k is None else grads[1]
     tensors = (*grads, *call[:TENSORS])
     if route_of(tensors) == OPS or need_dispatcher(tensors):
         return list(ops.norm_backward(q_grad, k_grad, *call))

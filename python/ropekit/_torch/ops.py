@@ -24,7 +24,7 @@ from ropekit._torch.rotation import (
     run_norm_backward,
 )
 
-LIBRARY = torch.library.Library("ropekit", "DEF")
+LIBRARY: Any = torch.library.Library("ropekit", "DEF")  # type: ignore[no-untyped-call]
 
 # The fields of a Rotation that follow q.
 _REST = (

@@ -19,7 +19,12 @@ from ropekit._torch.state import DIRECT, need_dispatcher, route_of
 try:
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 except ImportError:  # before PyTorch 2.5
-    from torch.distributed._tensor import DTensor, Partial, Replicate, Shard
+    from torch.distributed._tensor import (  # type: ignore[attr-defined]
+        DTensor,
+        Partial,
+        Replicate,
+        Shard,
+    )
 
 
 def rotate(call: Rotation, inplace: bool) -> Pair:
