@@ -1,0 +1,127 @@
+"""Turns a fitted formula into a config's words: round numbers where they fit, None where open."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+import ropekit
+from ropekit._diagnosis.angles import Angles
+from ropekit._diagnosis.fit import Fit
+from ropekit._diagnosis.numbers import TURN, round_numbers
+from ropekit._diagnosis.regular import DECISIVE, sharpen
+from ropekit._diagnosis.spectra import RAMPS, Formula, Listed
+
+_TRAINED_LENGTHS = [1 << power for power in range(7, 21)]
+_THETA_TOLERANCE = 0.02
+_FACTOR_TOLERANCE = 0.05
+_TRAINED = "original_max_position_embeddings"
+
+
+@dataclass(frozen=True)
+class Named:
+    fit: Fit  # with the engine's own frequencies, where the words say enough for it
+    theta: float | None
+    scaling: dict[str, Any] | None
+    complete: bool = True  # whether the words are all that a Rope needs
+
+
+def name(fit: Fit, angles: Angles, pairs: int) -> Named:
+    """``pairs`` is the whole window's count, of which ``angles`` may cover only the first."""
+    if isinstance(fit.spectrum, Listed):
+        if keywords := fit.spectrum.keywords:
+            return Named(fit, keywords.get("theta"), keywords.get("scaling", {"rope_type": "default"}))
+        return Named(fit, None, {"rope_type": "per_pair"}, complete=False)
+
+    namer = _Namer(fit, angles, pairs)
+    formulas = [formula for formula in (fit.spectrum, fit.rival) if isinstance(formula, Formula)]
+    (cost, best), *others = sorted(map(namer.describe, formulas), key=lambda option: option[0])
+    if others and others[0][0] < cost + DECISIVE:
+        thetas = best.theta, others[0][1].theta
+        agree = thetas[0] and thetas[1] and abs(thetas[0] / thetas[1] - 1) < _THETA_TOLERANCE / 2
+        return Named(best.fit, best.theta if agree else None, None, complete=False)
+    return best
+
+
+class _Namer:
+    def __init__(self, fit: Fit, angles: Angles, pairs: int) -> None:
+        self.fit, self.angles, self.pairs = fit, angles, pairs
+
+    def describe(self, formula: Formula) -> tuple[float, Named]:
+        """The words, and their cost: usual settings are likelier than arbitrary ones."""
+        theta_spread = formula.with_pairs(self.pairs).spread("theta")
+        formula = self._with_round(formula, "theta", theta_spread)
+        scaling: dict[str, Any] = {"rope_type": formula.kind}
+        bonus = 0.0
+        if formula.kind in RAMPS:
+            usual = list(self._usual_ramps(formula))
+            if usual:
+                formula, bonus = usual[0][0], 1.5 * DECISIVE
+            lengths = {keys[_TRAINED] for _, keys in usual}
+            ramp = [round(formula.value(end), 1) for end in ("ramp_start", "ramp_end")]
+            keys = usual[0][1] if len(lengths) == 1 else {_TRAINED: None, "ramp_pairs": ramp}
+            if (formula.kind == "yarn") == (self.angles.amplitude() != 1):
+                bonus += DECISIVE * (1.5 if formula.kind == "yarn" else 0)
+        if formula.kind in ("linear", *RAMPS):
+            spread = formula.spread("factor")
+            formula = self._with_round(formula, "factor", spread)
+            scaling["factor"] = formula.value("factor") if 4 * spread < _FACTOR_TOLERANCE else None
+        if formula.kind in RAMPS:
+            scaling |= keys
+        if formula.turning is not None:
+            scaling["partial_rotary_factor"] = formula.turning / self.pairs
+
+        whole = formula.with_pairs(self.pairs)
+        theta = whole.theta if 5 * theta_spread < _THETA_TOLERANCE else None
+        complete = theta is not None and None not in scaling.values()
+        fit = replace(self.fit, spectrum=whole)
+        if complete:
+            rope = ropekit.Rope(2 * self.pairs, theta=whole.theta, scaling=scaling)
+            fit = replace(fit, spectrum=Listed(rope.frequencies()))
+        return self._cost(formula) - bonus, Named(fit, theta, scaling, complete)
+
+    def _cost(self, formula: Formula) -> float:
+        if self.fit.lines is None:
+            return 0.0
+        return float(self.fit.lines.squares(self.fit.starts[0], formula.frequencies()).sum())
+
+    def _pinned(self, formula: Formula, **values: float) -> Formula | None:
+        """The formula with those values, if it fits about as well as before."""
+        trial: Any = formula.pinned(**values)
+        if self.fit.lines is not None:
+            trial = sharpen(trial, self.fit.lines, self.fit.starts[0])
+        close = self._cost(trial) < self._cost(formula) + DECISIVE
+        return trial if close and replace(self.fit, spectrum=trial).matches(self.angles) else None
+
+    def _with_round(self, formula: Formula, name: str, spread: float) -> Formula:
+        power = self.pairs / formula.pairs if name == "theta" else 1
+        value = formula.value(name) ** power
+        for number in round_numbers(value, min(3 * spread, 0.5) + 1e-12, digits=9):
+            if pinned := self._pinned(formula, **{name: number ** (1 / power)}):
+                return pinned
+        return formula
+
+    def _usual_ramps(self, formula: Formula) -> Iterator[tuple[Formula, dict[str, Any]]]:
+        """The ramps that fit, among those of a power-of-two length and the usual other keys."""
+        decay = np.log(formula.theta) / formula.pairs
+        for length in _TRAINED_LENGTHS:
+            for start, end, keys in _ramps_of(formula.kind, length, decay, self.pairs):
+                near = abs(start - formula.value("ramp_start")) < 2 + 4 * formula.spread("ramp_start")
+                if near and start < formula.pairs - 1 and (pinned := self._pinned(formula, ramp_start=start, ramp_end=end)):
+                    yield pinned, {_TRAINED: length, **keys}
+
+
+def _ramps_of(kind: str, length: int, decay: float, pairs: int) -> list[tuple[float, float, dict[str, Any]]]:
+    def pair_that_turns(times: float) -> float:
+        return float(np.log(length / (TURN * times)) / decay)
+
+    if kind == "llama3":
+        return [
+            (pair_that_turns(high), pair_that_turns(1), {"low_freq_factor": 1.0, "high_freq_factor": high})
+            for high in (4.0, 1.0)
+        ]
+    start, end = max(pair_that_turns(32), 0), min(pair_that_turns(1), 2 * pairs - 1)
+    return [(np.floor(start), np.ceil(end), {}), (start, end, {"truncate": False})]

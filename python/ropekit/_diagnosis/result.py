@@ -1,0 +1,139 @@
+"""What a diagnosis reports, and how two sets of settings differ."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+import ropekit
+from ropekit._diagnosis.windows import Window
+
+SETTINGS = (
+    "pairing",
+    "rotary_dim",
+    "rotary_offset",
+    "blocks",
+    "theta",
+    "scaling",
+    "amplitude",
+    "sign",
+    "first_position",
+)
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    message: str
+
+
+@dataclass
+class Diagnosis:
+    """None stands for a value that was not found."""
+
+    explained: bool = False
+    pairing: str | None = None
+    rotary_dim: int | None = None
+    rotary_offset: int | None = None
+    blocks: int | None = None
+    theta: float | None = None
+    scaling: dict[str, Any] | None = None
+    amplitude: float | None = None
+    sign: int | None = None
+    first_position: int | None = None
+    open: list[str] = field(default_factory=list)  # the settings that the data can't settle
+    findings: list[Finding] = field(default_factory=list)
+    error: float | None = None  # relative, in L2, of the engine's run of the answer
+    precision: str | None = None
+    call: str | None = None
+    frequencies: list[float] | None = None  # the answer's
+    measured_frequencies: list[float | None] | None = None
+
+    def note(self, kind: str, message: str) -> None:
+        self.findings.append(Finding(kind, message))
+
+    def has(self, kind: str) -> bool:
+        return any(finding.kind == kind for finding in self.findings)
+
+
+@dataclass(frozen=True)
+class Difference:
+    setting: str
+    found: Any
+    expected: Any
+
+
+def spell(value: Any) -> str:
+    """A setting as people write it."""
+    if isinstance(value, float):
+        return f"{value:.7g}" if abs(value) < 1e6 else f"{value:.0f}"
+    if not isinstance(value, dict):
+        return json.dumps(value) if isinstance(value, bool) else str(value)
+    kind = {"default": "none", "per_pair": "a factor for each pair"}.get(value["rope_type"], value["rope_type"])
+    keys = [
+        f"{key} {'open' if item is None else spell(item)}"
+        for key, item in value.items()
+        if key != "rope_type" and not key.endswith(("short_factor", "long_factor"))
+    ]
+    return f"{kind} ({', '.join(keys)})" if keys else str(kind)
+
+
+def window_of(rope: ropekit.Rope, head_dim: int) -> Window:
+    offset = rope.rotary_offset + (head_dim if rope.rotary_offset < 0 else 0)
+    return Window(rope.pairing, offset, rope.rotary_dim, rope._keywords["blocks"])
+
+
+def amplitude_of(rope: ropekit.Rope, seq_len: int) -> float:
+    zero = np.zeros((1, 1) if rope.axes else 1, np.int64)
+    return float(rope.tables(zero, dtype="float64", seq_len=seq_len)[0][0, 0])
+
+
+def settings_of(rope: ropekit.Rope, head_dim: int, seq_len: int) -> Diagnosis:
+    """What a diagnosis of this rope's output should say."""
+    keywords = rope._keywords
+    theta, scaling = keywords.get("theta"), keywords.get("scaling", {"rope_type": "default"})
+    frequencies = rope.frequencies(seq_len)
+    if scaling["rope_type"] == "dynamic":  # it only ever changes theta
+        theta, scaling = float(f"{frequencies[1] ** -len(frequencies):.9g}"), {"rope_type": "default"}
+    return Diagnosis(
+        **window_of(rope, head_dim).keywords(),
+        theta=theta,
+        scaling=scaling,
+        amplitude=amplitude_of(rope, seq_len),
+        sign=1,
+        frequencies=frequencies.tolist(),
+    )
+
+
+def differences(found: Diagnosis, expected: Diagnosis) -> list[Difference]:
+    """The settings that both know, and that differ."""
+    result = [
+        Difference(setting, ours, theirs)
+        for setting in SETTINGS
+        for ours, theirs in [(getattr(found, setting), getattr(expected, setting))]
+        if _differ(ours, theirs, 0.005)
+    ]
+    if result or found.frequencies is None or expected.frequencies is None:
+        return result
+    # Small differences show too, at long positions, once nothing else is to blame.
+    if len(found.frequencies) == len(expected.frequencies) and not found.open:
+        ratios = np.divide(np.add(found.frequencies, 1e-30), np.add(expected.frequencies, 1e-30))
+        pair = int(np.abs(ratios - 1).argmax())
+        if abs(ratios[pair] - 1) > 0.005:
+            return [Difference(f"frequency of pair {pair}", found.frequencies[pair], expected.frequencies[pair])]
+    return []
+
+
+def _differ(ours: Any, theirs: Any, tolerance: float) -> bool:
+    if ours is None or theirs is None:
+        return False
+    if isinstance(ours, dict):
+        if {ours["rope_type"], theirs["rope_type"]} == {"per_pair", "longrope"}:
+            return False
+        return any(_differ(ours[key], theirs[key], 0.05) for key in ours.keys() & theirs.keys())
+    if isinstance(ours, float):
+        return bool(abs(ours - theirs) > tolerance * abs(theirs))
+    return bool(ours != theirs)

@@ -1,0 +1,161 @@
+"""The order in which explanations are tried."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+import ropekit
+from ropekit._diagnosis import extent
+from ropekit._diagnosis.angles import Angles, measure
+from ropekit._diagnosis.answer import answer, no_rotation, partial_answer
+from ropekit._diagnosis.fit import Fit
+from ropekit._diagnosis.irregular import fit_irregular
+from ropekit._diagnosis.numbers import runs
+from ropekit._diagnosis.regular import Regular
+from ropekit._diagnosis.result import Diagnosis, Finding, window_of
+from ropekit._diagnosis.sample import Sample, Source
+from ropekit._diagnosis.spectra import Listed
+from ropekit._diagnosis.windows import Window, likely_windows
+
+_MOST_NOISE = 0.15  # of a typical pair's length
+_LONG_CONTEXT = 1 << 40
+
+
+def diagnose(source: Source, model: ropekit.Rope | None = None) -> Diagnosis:
+    """``model`` is tried first. It can settle values that the data alone leaves open."""
+    best = None
+    for reading, swap in _readings(source):
+        result = _diagnose_reading(reading, model)
+        if swap and (result.explained or result.pairing):
+            result.findings.insert(0, Finding("axes_swapped", f"Token and head axes are swapped: {swap}."))
+        if result.explained and not result.has("irregular_positions"):
+            return result
+        if best is None or (result.explained, bool(result.pairing)) > (best.explained, bool(best.pairing)):
+            best = result
+    if best is None:
+        best = Diagnosis()
+    if not best.explained and best.pairing is None:
+        best.note("nothing_fits", "No RoPE turns the first tensor into the second.")
+    return best
+
+
+def _readings(source: Source) -> Iterator[tuple[Source, str | None]]:
+    """The tensors as they were described, then with tokens and heads mixed up in each way."""
+    before, after = source.before, source.after
+    options = [
+        (before, after, None),
+        (before.transposed(), after.transposed(), "the angle follows the axis given as heads"),
+        (before, after.transposed(), "the second tensor is the first one's transpose"),
+        (before.transposed(), after, "the first tensor is the second one's transpose"),
+        (before.reordered(), after.reordered(), "in memory, the other one is the outer axis"),
+        (before, after.reordered(), "the second tensor lies in memory in the other order"),
+        (before.reordered(), after, "the first tensor lies in memory in the other order"),
+    ]
+    seen = set()
+    for first, second, swap in options:
+        # The stride of an axis of length 1 means nothing.
+        key = first.shape, *(tuple(np.multiply(v.strides, np.greater(v.shape, 1))) for v in (first, second))
+        has_positions = source.positions is None or source.positions.shape == first.shape[:2]
+        if first.shape == second.shape and has_positions and key not in seen:
+            seen.add(key)
+            yield replace(source, before=first, after=second), swap
+
+
+def _diagnose_reading(source: Source, model: ropekit.Rope | None) -> Diagnosis:
+    sample = next(source.samples())
+    result = _explain(source, sample, model)
+    result.precision = sample.precision
+    if sample.broken_rows:
+        result.explained = False
+        result.note("not_finite", f"NaN or infinity in {sample.broken_rows} of the rows that were read.")
+    cleared = np.flatnonzero(sample.before.any(axis=(0, 1)) & ~sample.after.any(axis=(0, 1)))
+    if len(cleared) and not result.explained:
+        result.note("zeros", f"Channels {runs(cleared)} became zero. Were they never written?")
+    return result
+
+
+def _explain(source: Source, sample: Sample, model: ropekit.Rope | None) -> Diagnosis:
+    if not sample.before.any():
+        return Diagnosis(findings=[Finding("zeros", "The first tensor holds only zeros.")])
+    if unrotated := no_rotation(source):
+        return unrotated
+
+    fallback = Diagnosis()
+    for window in likely_windows(sample):
+        widest = measure(sample, window)
+        if widest.unexplained > _MOST_NOISE or not widest.heads_agree:
+            continue
+        windows = extent.least_windows(sample, widest)
+        options = [widest if w == window else measure(sample, w) for w in windows]
+        options = [o for o in options if o.heads_agree and not o.scaled_unlike(o.amplitude()).any()]
+        for angles, fit in _fits(sample, options, model):
+            result = answer(source, sample, angles, fit, offset_is_sure=_offset_is_sure(fit, options))
+            if result.explained:
+                return result
+            fallback = fallback if fallback.findings else result
+        if options and not fallback.findings:
+            fallback = partial_answer(sample, options)
+    return fallback
+
+
+def _offset_is_sure(fit: Fit, options: list[Angles]) -> bool:
+    """Hidden first pairs look like linear scaling, unless a formula starts at frequency 1."""
+    return len(options) == 1 or bool(fit.spectrum.frequencies()[0] == 1)
+
+
+def _fits(
+    sample: Sample, options: list[Angles], model: ropekit.Rope | None
+) -> Iterator[tuple[Angles, Fit]]:
+    """Simplest first."""
+    if model is not None and options:
+        yield from _fits_of_model(sample, options, model)
+    searches = [search for angles in options for search in Regular.under_likely_conventions(angles)]
+
+    def each(attempt: Callable[[Regular], Fit | None]) -> Iterator[tuple[Angles, Fit]]:
+        return ((search.angles, fit) for search in searches if (fit := attempt(search)))
+
+    yield from each(lambda search: search.formula("default"))
+    yield from each(lambda search: search.formula("linear"))
+    yield from each(lambda search: _proportional(sample, search))
+    yield from each(Regular.ramp)
+    yield from ((angles, fit) for angles in options if (fit := fit_irregular(angles, None)))
+    yield from each(Regular.listed)
+
+
+def _proportional(sample: Sample, search: Regular) -> Fit | None:
+    """The pairs stop all at once. A steep ramp could look like that, if they were slow already."""
+    angles = search.angles
+    moving = np.flatnonzero(search.convention.undo(angles).turned())
+    turning = int(moving[-1]) + 1 if len(moving) else 0
+    if not 0 < turning < angles.window.pairs:
+        return None
+    resting = np.concatenate([channels[turning:] for channels in angles.window.written()])
+    plain_sight = (angles.values**2 / angles.variances)[:, turning - 1].sum() > 300**2
+    if sample.changed[..., resting].any() and not plain_sight:
+        return None
+    return search.formula("proportional", turning)
+
+
+def _fits_of_model(
+    sample: Sample, options: list[Angles], model: ropekit.Rope
+) -> Iterator[tuple[Angles, Fit]]:
+    """The model's frequencies, in whichever pairing the data has."""
+    wanted = window_of(model, sample.head_dim)
+    windows: list[Window] = [
+        window
+        for angles in options
+        for window in (angles.window, *extent.wider_windows(sample, angles))
+        if window.width == wanted.width
+    ]
+    kind = model._keywords.get("scaling", {}).get("rope_type")
+    if not windows or kind == "dynamic":
+        return
+    angles = measure(sample, windows[0])
+    for seq_len in (None, _LONG_CONTEXT) if kind == "longrope" else (None,):
+        known = Listed(model.frequencies(seq_len), keywords=model._keywords)
+        fits = (search.given(known) for search in Regular.under_likely_conventions(angles))
+        if fit := next(filter(None, fits), None) or fit_irregular(angles, known):
+            yield angles, fit

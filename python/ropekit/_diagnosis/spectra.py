@@ -1,0 +1,186 @@
+"""Formulas for the pairs' frequencies, and their fit to measured ones.
+
+YaRN and Llama 3 both keep the pairs up to `ramp_start` and divide those from `ramp_end` on by the
+factor. Those two pair numbers are what the data shows, so they are the parameters here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from ropekit._diagnosis.numbers import TINY, Array
+
+_NAMES = ("theta", "factor", "ramp_start", "ramp_end")  # the first two are held as logarithms
+_LOWEST = np.array([0.1, -np.log(1e3), 0, 0])
+_HIGHEST = np.array([np.log(1e16), np.log(1e3), 1e3, 1e3])
+_PRIOR_SPREADS = np.array([10.0, 3.0, 100.0, 100.0])
+_FREE = {"default": 1, "proportional": 1, "linear": 2, "yarn": 4, "llama3": 4}
+RAMPS = ("yarn", "llama3")
+
+
+@dataclass(frozen=True)
+class Listed:
+    """Frequencies that follow no formula of ours: measured pair by pair, or a config's."""
+
+    values: Array
+    errors: Array | float = 0.0  # variances
+    keywords: Mapping[str, Any] | None = None  # the config's Rope arguments
+    theta = None
+
+    def frequencies(self) -> Array:
+        return self.values
+
+    def variances(self) -> Array:
+        return np.broadcast_to(self.errors, self.values.shape)
+
+    def spread(self, name: str) -> float:
+        return np.inf
+
+    def fitted(self, measured: Array, variances: Array) -> Listed:
+        return self if self.keywords else Listed(measured, variances)
+
+    def with_pairs(self, pairs: int) -> Listed:
+        return self
+
+
+@dataclass(frozen=True)
+class Formula:
+    kind: str  # a rope_type
+    pairs: int
+    values: Array  # in the order of _NAMES
+    free: tuple[int, ...]
+    turning: int | None = None  # proportional: the pairs from here on stand still
+    covariance: Array = field(default_factory=lambda: np.diag(_PRIOR_SPREADS**2))
+
+    @classmethod
+    def plain(cls, pairs: int, theta: float, spread: float = 0.0) -> Formula:
+        values, covariance = np.array([np.log(theta), 0, 0, 0]), np.diag([spread**2, 0, 0, 0])
+        return cls("default", pairs, values, (0,), covariance=covariance)
+
+    @property
+    def theta(self) -> float:
+        return self.value("theta")
+
+    def value(self, name: str) -> float:
+        index = _NAMES.index(name)
+        return float(f"{np.exp(self.values[index]):.13g}" if index < 2 else self.values[index])
+
+    def spread(self, name: str) -> float:
+        """One standard deviation; relative for theta and the factor. Pinning leaves it as it was."""
+        index = _NAMES.index(name)
+        return float(np.sqrt(self.covariance[index, index]))
+
+    def pinned(self, **values: float) -> Formula:
+        held = self.values.copy()
+        for name, value in values.items():
+            index = _NAMES.index(name)
+            held[index] = np.log(value) if index < 2 else value
+        return replace(self, values=held, free=tuple(i for i in self.free if _NAMES[i] not in values))
+
+    def with_pairs(self, pairs: int) -> Formula:
+        """The same frequencies, carried on to more pairs."""
+        scale = np.array([pairs / self.pairs, 1, 1, 1])
+        covariance = self.covariance * np.outer(scale, scale)
+        return replace(self, pairs=pairs, values=self.values * scale, covariance=covariance)
+
+    def frequencies(self) -> Array:
+        return np.asarray(self._evaluate(self.values[None])[0])
+
+    def variances(self) -> Array:
+        gradients = self._gradients()
+        covariance = self.covariance[np.ix_(self.free, self.free)]
+        return np.asarray(np.einsum("ap,ab,bp->p", gradients, covariance, gradients))
+
+    def fitted(self, measured: Array, variances: Array) -> Formula:
+        """Gauss-Newton with a line search."""
+        free, weights, best = list(self.free), variances**-0.5, self
+        if not free:
+            return self
+        for _ in range(25):
+            errors = (measured - best.frequencies()) * weights
+            design = np.vstack([(best._gradients() * weights).T, np.diag(1 / _PRIOR_SPREADS[free])])
+            inverse = np.linalg.pinv(design, rcond=1e-15)
+            trials = np.tile(best.values, (8, 1))
+            trials[:, free] += np.outer(0.4 ** np.arange(8), inverse[:, : self.pairs] @ errors)
+            trials = np.clip(trials, _LOWEST, _HIGHEST)
+            costs = (((measured - best._evaluate(trials)) * weights) ** 2).sum(axis=1)
+            gain = errors @ errors - costs.min()
+            if gain > 0:
+                best = replace(best, values=trials[costs.argmin()])
+            if gain < 1e-3 * (1 + costs.min()):
+                break
+        covariance = np.diag(np.diag(self.covariance))
+        covariance[np.ix_(free, free)] = inverse @ inverse.T
+        return replace(best, covariance=covariance)
+
+    def _gradients(self) -> Array:
+        nudges = 1e-5 * np.eye(4)[list(self.free)]
+        change = self._evaluate(self.values + nudges) - self._evaluate(self.values - nudges)
+        return np.asarray(change / 2e-5)
+
+    def _evaluate(self, values: Array) -> Array:
+        log_theta, log_factor, start, end = values.T[..., None]
+        pair = np.arange(self.pairs)
+        divided = _divided_share(self.kind, pair, log_theta / self.pairs, start, end)
+        result = np.exp(-log_theta * pair / self.pairs) * (1 + divided * np.expm1(-log_factor))
+        return np.asarray(result if self.turning is None else result * (pair < self.turning))
+
+
+def _divided_share(kind: str, pair: Array, decay: Any, start: Array, end: Array) -> Any:
+    """YaRN's ramp is linear in the pair's number, and Llama 3's in its frequency."""
+    if kind not in RAMPS:
+        return 1
+    end = np.maximum(end, start + 1e-3)
+    if kind == "llama3":
+        pair, start, end = (-np.exp(-decay * at) for at in (pair, start, end))
+    return np.clip((pair - start) / (end - start + TINY), 0, 1)
+
+
+def fit_formula(kind: str, measured: Array, variances: Array, turning: int | None = None) -> Formula:
+    """A formula of that kind, from a first guess that needs no luck."""
+    pairs = len(measured)
+    clear = np.flatnonzero(measured > 4 * np.sqrt(variances))
+    values = np.array([np.log(1e4), 0, 0, 0])
+    if len(clear) > 1:
+        first, second = clear[:2]
+        decay = max(float(np.log(measured[first] / measured[second]) / (second - first)), 1e-3)
+        values[0] = decay * pairs
+        if kind == "linear":
+            values[1] = -np.log(measured[first]) - decay * first
+        if kind in RAMPS:
+            relative = variances[clear[:2]] / measured[clear[:2]] ** 2
+            drift = relative.sum() * (np.arange(pairs) * measured) ** 2
+            values[1:] = _guess_ramp(kind, measured, variances + drift, decay)
+    guess = Formula(kind, pairs, np.clip(values, _LOWEST, _HIGHEST), tuple(range(_FREE[kind])), turning)
+    best = guess.fitted(measured, variances)
+
+    def cost(formula: Formula) -> float:
+        return float(((formula.frequencies() - measured) ** 2 / variances).sum())
+
+    # A pair just outside the ramp has no slope that would draw it in.
+    for widening in ([0, 0, -1, 0], [0, 0, 0, 1], [0, 0, -1, 1]) if kind in RAMPS else ():
+        if cost(best) > pairs:
+            wider = replace(best, values=np.clip(best.values + widening, _LOWEST, _HIGHEST))
+            best = min(best, wider.fitted(measured, variances), key=cost)
+    return best
+
+
+def _guess_ramp(kind: str, measured: Array, variances: Array, decay: float) -> list[float]:
+    """Tries a grid of ramps. Each one's best factor has a closed form."""
+    pair = np.arange(len(measured))
+    base = np.exp(-decay * pair)
+    # Allow for the grid's coarseness, or the most precise pair alone would choose.
+    weights = 1 / (variances + (0.01 * measured) ** 2)
+    grid = np.linspace(0.1, len(pair) + 3, 48)
+    start, end = (grid[index, None] for index in np.triu_indices(len(grid), 1))
+    lost = base * _divided_share(kind, pair, decay, start, end)
+    share = np.clip((lost * (base - measured)) @ weights / (lost**2 @ weights + TINY), -3, 0.999)
+    best = ((base - share[:, None] * lost - measured) ** 2 @ weights).argmin()
+    return [-np.log1p(-share[best]), start[best, 0], end[best, 0]]
+
+
+Spectrum = Formula | Listed

@@ -1,0 +1,165 @@
+"""Which channels form pairs. Whatever its angles, a rotation keeps each pair's length."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ropekit._diagnosis.numbers import TINY, Array
+from ropekit._diagnosis.sample import Sample
+
+_ROWS = 1024
+_MOST_PERMUTED_BLOCKS = 4
+
+
+@dataclass(frozen=True)
+class Window:
+    pairing: str
+    offset: int
+    width: int
+    blocks: int = 1
+
+    @classmethod
+    def at_distance(cls, distance: int, offset: int, width: int) -> Window:
+        """Interleaved pairing is half pairing in blocks of two channels."""
+        if distance == 1:
+            return cls("interleaved", offset, width)
+        return cls("half", offset, width, width // (2 * distance))
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.width
+
+    @property
+    def pairs(self) -> int:
+        return self.width // 2
+
+    @property
+    def permutes(self) -> bool:
+        return self.pairing == "interleaved_to_half"
+
+    @property
+    def block_width(self) -> int:
+        return 2 if self.pairing == "interleaved" else self.width // self.blocks
+
+    def resized(self, width: int) -> Window:
+        """The same pairs, in more or fewer blocks."""
+        return Window.at_distance(self.block_width // 2, self.offset, width)
+
+    def moved(self, offset: int) -> Window:
+        return replace(self, offset=offset)
+
+    def written(self) -> tuple[Array, Array]:
+        distance = self.block_width // 2
+        block, pair = np.divmod(np.arange(self.pairs), distance)
+        first = self.offset + block * self.block_width + pair
+        return first, first + distance
+
+    def read(self) -> tuple[Array, Array]:
+        return Window("interleaved", self.offset, self.width).written() if self.permutes else self.written()
+
+    def keywords(self) -> dict[str, Any]:
+        return {
+            "pairing": self.pairing,
+            "rotary_dim": self.width,
+            "rotary_offset": self.offset,
+            "blocks": self.blocks,
+        }
+
+
+def paired(sample: Sample, window: Window) -> tuple[Array, Array]:
+    """Before and after as complex numbers, ``[tokens, heads, pairs]``."""
+    (p, q), (u, v) = window.read(), window.written()
+    before, after = sample.before, sample.after
+    return before[..., p] + 1j * before[..., q], after[..., u] + 1j * after[..., v]
+
+
+def likely_windows(sample: Sample) -> list[Window]:
+    """Best first. Those that turn channels in place are as wide as the head allows."""
+    before, after = (values.reshape(-1, sample.head_dim) for values in (sample.before, sample.after))
+    rows = np.unique(np.linspace(0, len(before) - 1, _ROWS).astype(int))
+    # One token with huge activations must not outvote the rest.
+    size = np.linalg.norm(np.hstack([before[rows], after[rows]]), axis=1, keepdims=True) + TINY
+    before, after = before[rows] / size, after[rows] / size
+    gains = _gains(before**2, after**2)
+    windows = _with_later_starts(_best_in_place(gains), gains)
+
+    def misfit(window: Window) -> float:
+        return _length_change(before, after, window)
+
+    if permuting := _permuting_windows(before, after):
+        windows.append(min(permuting, key=misfit))
+    return sorted(windows, key=misfit)
+
+
+def _gains(before: Array, after: Array) -> Array:
+    """``[p, q]``: the log of how much better p and q keep their energy together than apart."""
+
+    def apart(products: Array) -> Array:
+        return np.asarray(np.diag(products)[:, None] + np.diag(products))
+
+    xx, xy, yy = before.T @ before, before.T @ after, after.T @ after
+    x, y = before.sum(axis=0), after.sum(axis=0)
+    scale = (y[:, None] + y) / np.maximum(x[:, None] + x, 1e-60)
+    alone = np.maximum(apart(yy) - 2 * scale * apart(xy) + scale**2 * apart(xx), 0)
+    together = np.maximum(alone + 2 * (yy - scale * (xy + xy.T) + scale**2 * xx), 0)
+    floor = 1e-7 * apart(yy) + TINY
+    return np.asarray(np.log((alone + floor) / (together + floor)))
+
+
+def _best_in_place(gains: Array) -> Window:
+    channels = len(gains)
+    best = -np.inf, Window("interleaved", 0, 2)
+    for distance in range(1, channels // 2 + 1):
+        block = 2 * distance
+        # The gain of one block at each offset, then of all the blocks that fit behind it.
+        single = np.convolve(np.diagonal(gains, distance), np.ones(distance), "valid")
+        totals = np.bincount(np.arange(len(single)) % block, single)
+        offset = int(totals.argmax())
+        if totals[offset] > best[0]:
+            width = (channels - offset) // block * block
+            best = totals[offset], Window.at_distance(distance, offset, width)
+    return best[1]
+
+
+def _with_later_starts(window: Window, gains: Array) -> list[Window]:
+    """Pairs that hardly turn gain nothing, so the best sum may start too early."""
+    firsts, seconds = window.written()
+    own, block = gains[firsts, seconds], window.block_width
+    starts = (int(firsts[(own >= share * own.max()).argmax()]) for share in (0.2, 0.6))
+    return [
+        window.resized((len(gains) - start) // block * block).moved(start)
+        for start in dict.fromkeys([window.offset, *starts])
+        if start == window.offset or ((start - window.offset) % block and start + block <= len(gains))
+    ]
+
+
+def _permuting_windows(before: Array, after: Array) -> list[Window]:
+    """All of such a window's channels move, except its first and its last."""
+    change = ((after - before) ** 2).sum(axis=0)
+    moved = np.flatnonzero(change > 0.05 * (after**2 + before**2).sum(axis=0))
+    if len(moved) == 0:
+        return []
+    first, end, channels = int(moved[0]), int(moved[-1]) + 1, before.shape[1]
+    starts = {0, first, max(first - 1, 0), max(first - 2, 0)}
+    ends = {channels, end, min(end + 1, channels), min(end + 2, channels)}
+    return [
+        Window("interleaved_to_half", start, stop - start, blocks)
+        for start in sorted(starts)
+        for stop in sorted(ends)
+        for blocks in range(1, _MOST_PERMUTED_BLOCKS + 1)
+        if (stop - start) % (2 * blocks) == 0 and stop - start > 2 * blocks
+    ]
+
+
+def _length_change(before: Array, after: Array, window: Window) -> float:
+    """The mean relative change of what the window would keep, after each pair's own scaling."""
+    before, after = before[:: -(-len(before) // 64)], after[:: -(-len(after) // 64)]
+    (p, q), (u, v) = window.read(), window.written()
+    x, y = np.abs(before), np.abs(after)
+    x[:, u] = x[:, v] = np.hypot(before[:, p], before[:, q])
+    y[:, u] = y[:, v] = np.hypot(after[:, u], after[:, v])
+    x, y = (lengths / (np.linalg.norm(lengths, axis=0) + TINY) for lengths in (x, y))
+    return float(np.linalg.norm(x - y, axis=0).mean())
