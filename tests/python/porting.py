@@ -49,7 +49,9 @@ class Port:
             return base * (kept + (1 - kept) / factor)
         if scaling["rope_type"] == "yarn":
             turns = np.array([scaling.get("beta_fast", 32), scaling.get("beta_slow", 1)])
-            low, high = width * np.log(scaling[TRAINED] / (2 * np.pi * turns)) / (2 * np.log(self.theta))
+            low, high = (
+                width * np.log(scaling[TRAINED] / (2 * np.pi * turns)) / (2 * np.log(self.theta))
+            )
             if scaling.get("truncate", True):
                 low, high = np.floor(low), np.ceil(high)
             low, high = max(low, 0), min(high, width - 1)
@@ -122,8 +124,17 @@ def random_scaling(rng, pairs):
     return [
         {"rope_type": "linear", "factor": factor},
         {"rope_type": "yarn", "factor": factor, TRAINED: trained, "truncate": rng.random() < 0.7},
-        {"rope_type": "llama3", "factor": factor, TRAINED: trained, "low_freq_factor": 1, "high_freq_factor": 4},
-        {"rope_type": "longrope", "short_factor": (1 + np.cumsum(rng.exponential(0.1, pairs))).tolist()},
+        {
+            "rope_type": "llama3",
+            "factor": factor,
+            TRAINED: trained,
+            "low_freq_factor": 1,
+            "high_freq_factor": 4,
+        },
+        {
+            "rope_type": "longrope",
+            "short_factor": (1 + np.cumsum(rng.exponential(0.1, pairs))).tolist(),
+        },
     ][rng.choice(4, p=[0.3, 0.3, 0.3, 0.1])]
 
 

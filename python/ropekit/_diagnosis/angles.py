@@ -66,7 +66,9 @@ class Angles:
     def turned(self) -> Array:
         """Which pairs surely turned."""
         squares = self.values**2 / self.variances
-        return np.asarray((squares.mean(axis=0) > 3 + 30 / len(squares)) | (squares > 49).any(axis=0))
+        return np.asarray(
+            (squares.mean(axis=0) > 3 + 30 / len(squares)) | (squares > 49).any(axis=0)
+        )
 
     def scaled_unlike(self, amplitude: float) -> Array:
         """Which pairs surely have another amplitude."""
@@ -126,7 +128,9 @@ def measure(sample: Sample, window: Window) -> Angles:
     certainty = (power / np.maximum(first, second)).sum(axis=(0, 1)) + 1 / BLIND
     # Noise lengthens a pair on average.
     bias = (first + second).sum(axis=(0, 1)) / (power.sum(axis=(0, 1)) + TINY)
-    scatter = (np.abs(y - scaled * np.exp(1j * angles)[:, None]) ** 2 / (first + second)).mean(axis=(0, 1))
+    scatter = (np.abs(y - scaled * np.exp(1j * angles)[:, None]) ** 2 / (first + second)).mean(
+        axis=(0, 1)
+    )
     return Angles(
         window,
         sample.steps,

@@ -12,7 +12,7 @@ from ropekit._diagnosis.confirm import rotate, squared_errors, wrong_values
 from ropekit._diagnosis.fit import Fit
 from ropekit._diagnosis.naming import name
 from ropekit._diagnosis.numbers import ROUNDING_ERROR, TINY, relative_error, runs
-from ropekit._diagnosis.result import SETTINGS, Diagnosis, spell
+from ropekit._diagnosis.result import REVERSED, SETTINGS, Diagnosis, spell
 from ropekit._diagnosis.sample import Sample, Source
 from ropekit._diagnosis.spectra import Listed
 from ropekit._diagnosis.windows import Window, paired
@@ -30,7 +30,9 @@ def no_rotation(source: Source) -> Diagnosis | None:
         for axes in ((0, 1), (1, 2), (0, 2)):
             shares = np.sqrt(squares.sum(axis=axes) / (sizes.sum(axis=axes) + TINY))
             # Noise is spread evenly, where the least rotation shows in the first pairs.
-            limit = max(2 * ROUNDING_ERROR[sample.precision], min(3 * float(np.median(shares)), 0.05))
+            limit = max(
+                2 * ROUNDING_ERROR[sample.precision], min(3 * float(np.median(shares)), 0.05)
+            )
             if shares.max() > limit or scale <= 0:
                 return None
         error = max(error, relative_error(scale * x, y))
@@ -61,13 +63,15 @@ def partial_answer(sample: Sample, options: list[Angles]) -> Diagnosis:
     result.note(
         "unexplained_angles",
         f"Pairs in channels {window.offset}..{window.end - 1} turn and keep their lengths, but no "
-        "frequencies and positions were found that give their angles. There may be several position "
-        "axes, or too few tokens. Known positions, a config or more tokens may help.",
+        "frequencies and positions were found that give their angles. There may be several "
+        "position axes, or too few tokens. Known positions, a config or more tokens may help.",
     )
     return result
 
 
-def answer(source: Source, sample: Sample, angles: Angles, fit: Fit, offset_is_sure: bool) -> Diagnosis:
+def answer(
+    source: Source, sample: Sample, angles: Angles, fit: Fit, offset_is_sure: bool
+) -> Diagnosis:
     from_config = isinstance(fit.spectrum, Listed) and fit.spectrum.keywords is not None
     windows = [angles.window] if from_config else extent.possible_windows(sample, angles, fit)
     chosen = extent.likeliest_window(windows, fit, sample.head_dim)
@@ -88,12 +92,16 @@ def answer(source: Source, sample: Sample, angles: Angles, fit: Fit, offset_is_s
     )
     _note_mistakes(result, source, sample, fit)
     if len(windows) > 1:
-        _note_open_width(result, windows, chosen)
+        _note_open_width(result, windows, chosen, noisy=angles.noise.level > 0)
     if not offset_is_sure:
         result.rotary_offset = result.rotary_dim = result.theta = result.scaling = None
-        result.note("open", "The channels before the window are too faint to show whether they turn.")
+        result.note(
+            "open", "The channels before the window are too faint to show whether they turn."
+        )
     _note_open_start(result, source, sample, fit, from_config)
     result.open = [setting for setting in SETTINGS if getattr(result, setting) is None]
+    if result.open and not (result.has("open") or result.has("per_pair_frequencies")):
+        result.note("open", f"The data can't settle {' or '.join(result.open)}. More tokens may.")
     if named.complete and not set(result.open) - {"first_position"}:
         result.call = _call(result, sample.head_dim)
     return _confirmed(result, source, window, angles, fit)
@@ -117,11 +125,13 @@ def _note_mistakes(result: Diagnosis, source: Source, sample: Sample, fit: Fit) 
     if fit.convention.swapped:
         result.note("cos_sin_swapped", "cos and sin are swapped.")
     if fit.convention.sign < 0:
-        result.note("reversed", "The pairs turn backwards: sin has the opposite sign.")
+        result.note("reversed", REVERSED)
     if parts := fit.rounding.parts:
         what = " and ".join(parts).replace(" and ", ", ", len(parts) - 2)
-        for part in parts[:1]:
-            result.note(f"rounded_{part}", f"The {what} were rounded to {fit.rounding.dtype}. Keep them in float32 or wider.")
+        result.note(
+            f"rounded_{parts[0]}",
+            f"The {what} were rounded to {fit.rounding.dtype}. Keep them in float32 or wider.",
+        )
     if fit.strays is not None:
         leading = sample.tokens == np.arange(len(sample.tokens))
         odd = sample.tokens[np.flatnonzero(fit.strays)[0]]
@@ -131,17 +141,20 @@ def _note_mistakes(result: Diagnosis, source: Source, sample: Sample, fit: Fit) 
             f"The positions are not {rule}, by token {odd} at the latest. "
             f"They begin {runs(fit.positions(sample.steps)[leading])}.",
         )
-    elif source.positions is not None and len(fit.starts) == 1:
-        if shift := fit.starts[0] - int(source.positions[0, 0]):
-            result.note("shifted_positions", f"Every position is off by {shift:+d} from the given one.")
+    elif source.positions is not None and int(source.positions[0, 0]) not in fit.starts:
+        shift = fit.starts[0] - int(source.positions[0, 0])
+        amount = f"{shift:+d}" if len(fit.starts) == 1 else "one amount"
+        result.note("shifted_positions", f"Every position is off by {amount} from the given one.")
     if result.scaling == {"rope_type": "per_pair"}:
         result.note(
             "per_pair_frequencies",
-            "The frequencies follow no formula. LongRoPE's don't either, and they hide theta.",
+            "No formula fits the frequencies. LongRoPE's are like that, and they hide theta.",
         )
 
 
-def _note_open_width(result: Diagnosis, windows: list[Window], chosen: Window | None) -> None:
+def _note_open_width(
+    result: Diagnosis, windows: list[Window], chosen: Window | None, noisy: bool
+) -> None:
     widths = f"{windows[0].width} to {windows[-1].width}"
     if chosen:
         result.note(
@@ -157,11 +170,15 @@ def _note_open_width(result: Diagnosis, windows: list[Window], chosen: Window | 
         f"theta depends on that.{example} Later positions would settle it.",
     )
     result.rotary_dim = result.theta = None
+    if noisy:
+        result.scaling = None
     if windows[0].pairing == "half":
         result.blocks = None
 
 
-def _note_open_start(result: Diagnosis, source: Source, sample: Sample, fit: Fit, from_config: bool) -> None:
+def _note_open_start(
+    result: Diagnosis, source: Source, sample: Sample, fit: Fit, from_config: bool
+) -> None:
     given = None if source.positions is None else int(source.positions[0, 0])
     if len(fit.starts) > 1:
         result.first_position = given if given in fit.starts else None
@@ -171,33 +188,49 @@ def _note_open_start(result: Diagnosis, source: Source, sample: Sample, fit: Fit
         result.first_position = result.scaling = None
         result.note(
             "open",
-            f"One position can't show linear scaling. Without any, the position is {fit.starts[0]}.",
+            f"One position can't show linear scaling. Without any, it is {fit.starts[0]}.",
         )
 
 
 def _call(result: Diagnosis, head_dim: int) -> str:
-    defaults = {"scaling": {"rope_type": "default"}, "rotary_dim": head_dim, "rotary_offset": 0, "blocks": 1}
+    defaults = {
+        "scaling": {"rope_type": "default"},
+        "rotary_dim": head_dim,
+        "rotary_offset": 0,
+        "blocks": 1,
+    }
     values = {key: getattr(result, key) for key in ("theta", "pairing", *defaults)}
     keywords = [f"{key}={value!r}" for key, value in values.items() if value != defaults.get(key)]
     return f"ropekit.Rope({head_dim}, {', '.join(keywords)})"
 
 
-def _confirmed(result: Diagnosis, source: Source, window: Window, angles: Angles, fit: Fit) -> Diagnosis:
+def _confirmed(
+    result: Diagnosis, source: Source, window: Window, angles: Angles, fit: Fit
+) -> Diagnosis:
     """The result with its error, or a report of where the engine disagrees with it."""
     amplitude = angles.amplitude()
-    errors, unlike = [], []
+    errors: list[float] = []
+    unlike = []
     for sample in source.samples():
         predicted = rotate(sample, window, fit, amplitude)
-        wrong = wrong_values(squared_errors(sample, window, fit, angles.noise, predicted, amplitude))
+        wrong = wrong_values(
+            squared_errors(sample, window, fit, angles.noise, predicted, amplitude)
+        )
         if sample.sequence and (wrong.any() or sample.broken_rows):
             unlike.append(sample.sequence)
         elif wrong.any() or (errors and sample.broken_rows):
             tokens, heads, channels = (np.unique(index) for index in np.nonzero(wrong))
             where = "has NaN or infinity"
             if wrong.any():
-                where = f"differs in tokens {runs(sample.tokens[tokens])}, heads {runs(sample.heads[heads])}, channels {runs(channels)}"
+                where = (
+                    f"differs in tokens {runs(sample.tokens[tokens])}, "
+                    f"heads {runs(sample.heads[heads])}, channels {runs(channels)}"
+                )
             failed = Diagnosis()
-            failed.note("unconfirmed", f"A RoPE with {window.pairing} pairing fits a part of the data. The rest {where}.")
+            failed.note(
+                "unconfirmed",
+                f"A RoPE with {window.pairing} pairing fits a part of the data. The rest {where}.",
+            )
             return failed
         else:
             errors.append(relative_error(predicted, sample.after))
@@ -205,8 +238,13 @@ def _confirmed(result: Diagnosis, source: Source, window: Window, angles: Angles
     if unlike:
         result.note(
             "sequences_differ",
-            f"This describes sequence 0. It does not fit sequences {runs(unlike)}, whose positions may differ.",
+            f"This describes sequence 0. It does not fit sequences {runs(unlike)}, "
+            "whose positions may differ.",
         )
-    if angles.noise.level:
-        result.note("noise", f"The data also has noise that rounding does not explain, about {result.error:.1e} of its size.")
+    if angles.noise.level and result.error > ROUNDING_ERROR[angles.noise.precision]:
+        result.note(
+            "noise",
+            f"The data also has noise that rounding does not explain, "
+            f"about {result.error:.1e} of its size.",
+        )
     return result

@@ -28,7 +28,9 @@ def squared_errors(
     power = sample.before**2
     power[..., u] = power[..., v] = amplitude**2 * (power[..., p] + power[..., q])
     slack = np.zeros((len(power), 1, sample.head_dim))
-    slack[:, 0, u] = slack[:, 0, v] = float32_slack(fit.angles(sample.steps), fit.spectrum.frequencies())
+    slack[:, 0, u] = slack[:, 0, v] = float32_slack(
+        fit.angles(sample.steps), fit.spectrum.frequencies()
+    )
     variances = noise.variance(2 * power, power) + slack * power
     return np.asarray((sample.after - predicted) ** 2 / variances)
 

@@ -52,7 +52,10 @@ def _may_be_first(sample: Sample, window: Window) -> bool:
 
 def _last_touched(sample: Sample, widest: Angles, last_sure: int) -> int:
     """A few changed bits prove that a slower pair turned, if they all turn the same way."""
-    x, y = (rounded(pairs.real, sample.precision) + 1j * rounded(pairs.imag, sample.precision) for pairs in paired(sample, widest.window))
+    x, y = (
+        rounded(pairs.real, sample.precision) + 1j * rounded(pairs.imag, sample.precision)
+        for pairs in paired(sample, widest.window)
+    )
     turns = np.sign((x.conj() * (y - x)).imag[..., last_sure + 1 :])
     if not turns.any() or abs(turns.sum()) < 0.98 * np.abs(turns).sum():
         return last_sure
@@ -75,7 +78,7 @@ def possible_windows(sample: Sample, angles: Angles, fit: Fit) -> list[Window]:
     untouched = not sample.changed[..., window.end :].any()
     if fit.spectrum.theta is None:
         # Without a formula there is no prediction, only the plain sight of a last pair that moves.
-        plain_end = untouched and sample.changed[..., window.end - 1].mean() > 0.5
+        plain_end = untouched and sample.changed[..., window.end - 2 : window.end].mean() > 0.2
         return [window] if plain_end or window.pairing == "half" else [window, *wider]
     limit = np.log(_LARGEST_THETA.get(window.pairing, 1))
     wider = [w for w in wider if np.log(fit.spectrum.theta) * w.width / window.width < limit]
@@ -117,7 +120,9 @@ def likeliest_window(windows: list[Window], fit: Fit, head_dim: int) -> Window |
     def has_round_theta(window: Window) -> bool:
         spectrum = fit.with_pairs(window.pairs).spectrum
         spread = spectrum.spread("theta")
-        return bool(spectrum.theta and spread < 1e-3 and round_numbers(spectrum.theta, 3 * spread, 1))
+        return bool(
+            spectrum.theta and spread < 1e-3 and round_numbers(spectrum.theta, 3 * spread, 1)
+        )
 
     chosen = [window for window in usual if has_round_theta(window)]
     return chosen[0] if len(chosen) == 1 else None

@@ -8,7 +8,7 @@ import numpy as np
 
 from ropekit._diagnosis.angles import Angles
 from ropekit._diagnosis.lines import Lines
-from ropekit._diagnosis.numbers import Array, rounded, wrap
+from ropekit._diagnosis.numbers import ROUNDING_ERROR, Array, rounded, wrap
 from ropekit._diagnosis.spectra import Spectrum
 
 
@@ -50,6 +50,7 @@ class Fit:
     starts: tuple[int, ...]  # the first positions that fit, best first
     rounding: Rounding = Rounding()
     strays: Array | None = None  # what each token's position is off by, where they are irregular
+    nudges: Array | None = None  # relative, of each token's frequencies before the rounding
     lines: Lines | None = None
     rival: Spectrum | None = None  # another kind of scaling that fits too
 
@@ -57,7 +58,20 @@ class Fit:
         return np.asarray(self.starts[0] + steps + (0 if self.strays is None else self.strays))
 
     def angles(self, steps: Array) -> Array:
-        return self.rounding.angles(self.positions(steps)[:, None], self.spectrum.frequencies())
+        frequencies = self.spectrum.frequencies()
+        if self.nudges is not None:
+            missing = len(frequencies) - self.nudges.shape[1]
+            frequencies = frequencies * (1 + np.pad(self.nudges, ((0, 0), (0, missing))))
+        return self.rounding.angles(self.positions(steps)[:, None], frequencies)
+
+    def with_ties_broken(self, angles: Angles) -> Fit:
+        """A value almost halfway between two 16-bit numbers may have gone to either."""
+        if not {"angles", "frequencies"} & set(self.rounding.parts):
+            return self
+        tie = ROUNDING_ERROR[self.rounding.dtype] / 32
+        up, down = (replace(self, nudges=np.full_like(angles.values, x)) for x in (tie, -tie))
+        above, below = (abs(wrap(angles.values - fit.angles(angles.steps))) for fit in (up, down))
+        return replace(self, nudges=np.where(above < below, tie, -tie))
 
     def matches(self, angles: Angles) -> bool:
         predicted = self.angles(angles.steps)

@@ -42,11 +42,15 @@ def _footholds(
     angles: Angles, known: Listed | None, tolerance: float
 ) -> Iterator[tuple[Spectrum, int, float]]:
     """A spectrum, a token, and that token's rough position."""
-    slow = np.where(angles.variances < 0.01, np.abs(angles.values), 0)[:, -angles.window.pairs // 2 :]
+    slow = np.where(angles.variances < 0.01, np.abs(angles.values), 0)[
+        :, -angles.window.pairs // 2 :
+    ]
     for token in dict.fromkeys([int(slow.sum(axis=1).argmax()), len(slow) - 1]):
         if known:
             variances = (tolerance * known.values) ** 2
-            starts = likely_starts(_one_token(angles, token), known.values, variances, _LAST_POSITION)
+            starts = likely_starts(
+                _one_token(angles, token), known.values, variances, _LAST_POSITION
+            )
             yield known, token, next(iter(starts))
         elif ladder := climb(angles.values[token], angles.variances[token], tolerance):
             spectrum = Formula.plain(angles.window.pairs, ladder.theta, ladder.theta_spread)
@@ -55,7 +59,9 @@ def _footholds(
 
 def _one_token(angles: Angles, token: int) -> Lines:
     nothing = np.zeros(angles.window.pairs)
-    return Lines(nothing, nothing + np.inf, angles.values[token], angles.variances[token], nothing, True)
+    return Lines(
+        nothing, nothing + np.inf, angles.values[token], angles.variances[token], nothing, True
+    )
 
 
 def _fit_rounded(angles: Angles, guess: Spectrum, token: int, position: float) -> Fit | None:
@@ -69,19 +75,23 @@ def _fit_rounded(angles: Angles, guess: Spectrum, token: int, position: float) -
             continue
         for spectrum, exact in _refinements(angles, rounding, guess, fitting):
             fits = [Fit(spectrum, Convention(), (int(start),), rounding) for start in fitting]
+            fits = [fit.with_ties_broken(angles) for fit in fits]
             fits = [fit for fit in fits if fit.matches(angles)]
-            if fits and not replace(fits[0], rounding=Rounding()).matches(angles):
-                # A theta that was tuned to one start says nothing against that start's neighbours.
-                best = fits[0].starts[0]
-                tied = [fit.starts[0] for fit in fits] if exact else fitting[abs(fitting - best) < 6 * len(fitting)]
-                alone = not exact and rounding.parts == ("frequencies",)
-                return replace(fits[0], starts=(best,) if alone else tuple(dict.fromkeys([best, *map(int, tied)])))
+            if fits and not replace(fits[0], rounding=Rounding(), nudges=None).matches(angles):
+                # A theta that was tuned to one start says nothing against the other starts.
+                tuned = not exact and rounding.parts != ("frequencies",)
+                tied = [fit.starts[0] for fit in fits] + (fitting.tolist() if tuned else [])
+                return replace(fits[0], starts=tuple(dict.fromkeys(tied)))
     return None
 
 
-def _starts_of_first_pair(angles: Angles, rounding: Rounding, frequency: float, starts: Array) -> Array:
+def _starts_of_first_pair(
+    angles: Angles, rounding: Rounding, frequency: float, starts: Array
+) -> Array:
     """The first pair's frequency does not depend on theta."""
-    for step, value, variance in zip(angles.steps, angles.values[:, 0], angles.variances[:, 0], strict=True):
+    for step, value, variance in zip(
+        angles.steps, angles.values[:, 0], angles.variances[:, 0], strict=True
+    ):
         predicted = rounding.angles(starts + step, np.array(frequency))
         starts = starts[wrap(value - predicted) ** 2 < 36 * (variance + (1e-7 * predicted) ** 2)]
         if len(starts) == 0:
@@ -102,17 +112,17 @@ def _refinements(
 
     depth = np.arange(guess.pairs) / guess.pairs
     for start in starts if len(starts) <= 8 else starts[[len(starts) // 2]]:
-        log_theta, width = np.log(guess.theta), reach
-        for tokens in (4, 8, 16, 64):
+        low, high = np.log(guess.theta) - reach, np.log(guess.theta) + reach
+        for tokens, count in ((2, 129), (4, 33), (16, 17), (64, 17), (len(angles.steps), 17)):
             few = slice(None, None, -(-len(angles.steps) // tokens))
-            trials = log_theta + width * np.linspace(-1, 1, 1 + 512 // tokens)
+            trials, step = np.linspace(low, high, count, retstep=True)
             frequencies = np.exp(-trials[:, None, None] * depth)
             predicted = rounding.angles(start + angles.steps[few, None], frequencies)
             squares = wrap(angles.values[few] - predicted) ** 2 / angles.variances[few]
             costs = np.log1p(squares).sum(axis=(1, 2))
-            log_theta = float(np.median(trials[costs <= costs.min() + 1e-9]))
-            width *= tokens / 100
-        yield Formula.plain(guess.pairs, np.exp(log_theta), guess.spread("theta")), False
+            best = trials[costs <= costs.min() + 1e-9]  # rounding makes flat stretches
+            low, high = best[0] - 1.5 * step, best[-1] + 1.5 * step
+        yield Formula.plain(guess.pairs, np.exp(best[len(best) // 2]), (high - low) / 2), False
 
 
 def _fit_strays(angles: Angles, spectrum: Spectrum, token: int, position: float) -> Fit | None:

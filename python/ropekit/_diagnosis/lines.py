@@ -91,7 +91,12 @@ def fit_lines(angles: Angles) -> Lines:
     # Float32 angles scatter by a fraction of one step, at the longest positions.
     bent = (scatter > 9) & (scatter * len(steps) / total > (0.2 * slopes) ** 2)
     straight = bool(bent.mean() < 0.2)
-    return Lines(slopes, inflation / leverage, phases, inflation / total, centres, straight)
+    # That scatter is a sawtooth, and a slow one passes for a slope.
+    teeth = (np.sqrt(scatter * len(steps) / total) / (np.abs(slopes) + TINY))[scatter > 1.5]
+    tilt = 3 * np.median(teeth) * slopes / np.ptp(steps) if len(teeth) > 1 and len(steps) > 8 else 0
+    return Lines(
+        slopes, inflation / leverage + tilt**2, phases, inflation / total, centres, straight
+    )
 
 
 def _rough_slopes(steps: Array, values: Array, weights: Array) -> tuple[Array, float]:

@@ -18,6 +18,7 @@ from ropekit._diagnosis.spectra import RAMPS, Formula, Listed
 _TRAINED_LENGTHS = [1 << power for power in range(7, 21)]
 _THETA_TOLERANCE = 0.02
 _FACTOR_TOLERANCE = 0.05
+_SLOW = 1e-3  # about where models' ramps end, in radians per position
 _TRAINED = "original_max_position_embeddings"
 
 
@@ -33,8 +34,12 @@ def name(fit: Fit, angles: Angles, pairs: int) -> Named:
     """``pairs`` is the whole window's count, of which ``angles`` may cover only the first."""
     if isinstance(fit.spectrum, Listed):
         if keywords := fit.spectrum.keywords:
-            return Named(fit, keywords.get("theta"), keywords.get("scaling", {"rope_type": "default"}))
-        return Named(fit, None, {"rope_type": "per_pair"}, complete=False)
+            return Named(
+                fit, keywords.get("theta"), keywords.get("scaling", {"rope_type": "default"})
+            )
+        # With too few tokens to fix the position, a formula may have been missed.
+        sure = len(fit.starts) == 1 and len(angles.steps) >= 16
+        return Named(fit, None, {"rope_type": "per_pair"} if sure else None, complete=False)
 
     namer = _Namer(fit, angles, pairs)
     formulas = [formula for formula in (fit.spectrum, fit.rival) if isinstance(formula, Formula)]
@@ -74,14 +79,28 @@ class _Namer:
         if formula.turning is not None:
             scaling["partial_rotary_factor"] = formula.turning / self.pairs
 
+        if abs((scaling.get("factor") or 0) - 1) < 1e-3:
+            scaling = {"rope_type": "default"}
+
         whole = formula.with_pairs(self.pairs)
         theta = whole.theta if 5 * theta_spread < _THETA_TOLERANCE else None
+        hidden = self._could_hide_ramp(formula) or (theta is None and formula.kind not in RAMPS)
         complete = theta is not None and None not in scaling.values()
         fit = replace(self.fit, spectrum=whole)
         if complete:
             rope = ropekit.Rope(2 * self.pairs, theta=whole.theta, scaling=scaling)
             fit = replace(fit, spectrum=Listed(rope.frequencies()))
-        return self._cost(formula) - bonus, Named(fit, theta, scaling, complete)
+        return self._cost(formula) - bonus, Named(fit, theta, None if hidden else scaling, complete)
+
+    def _could_hide_ramp(self, formula: Formula) -> bool:
+        """Whether the data would look the same if the slow pairs were slowed by half."""
+        if self.fit.lines is None or formula.kind not in ("default", "linear"):
+            return False
+        frequencies = formula.frequencies()
+        slowed = np.where(frequencies < _SLOW * frequencies[0], frequencies / 2, frequencies)
+        has_slow = formula.with_pairs(self.pairs).frequencies()[-1] < _SLOW * frequencies[0]
+        cost = self.fit.lines.squares(self.fit.starts[0], slowed).sum()
+        return bool(has_slow and cost < self._cost(formula) + DECISIVE / 2)
 
     def _cost(self, formula: Formula) -> float:
         if self.fit.lines is None:
@@ -109,18 +128,30 @@ class _Namer:
         decay = np.log(formula.theta) / formula.pairs
         for length in _TRAINED_LENGTHS:
             for start, end, keys in _ramps_of(formula.kind, length, decay, self.pairs):
-                near = abs(start - formula.value("ramp_start")) < 2 + 4 * formula.spread("ramp_start")
-                if near and start < formula.pairs - 1 and (pinned := self._pinned(formula, ramp_start=start, ramp_end=end)):
+                near = abs(start - formula.value("ramp_start")) < 2 + 4 * formula.spread(
+                    "ramp_start"
+                )
+                if (
+                    near
+                    and start < formula.pairs - 1
+                    and (pinned := self._pinned(formula, ramp_start=start, ramp_end=end))
+                ):
                     yield pinned, {_TRAINED: length, **keys}
 
 
-def _ramps_of(kind: str, length: int, decay: float, pairs: int) -> list[tuple[float, float, dict[str, Any]]]:
+def _ramps_of(
+    kind: str, length: int, decay: float, pairs: int
+) -> list[tuple[float, float, dict[str, Any]]]:
     def pair_that_turns(times: float) -> float:
         return float(np.log(length / (TURN * times)) / decay)
 
     if kind == "llama3":
         return [
-            (pair_that_turns(high), pair_that_turns(1), {"low_freq_factor": 1.0, "high_freq_factor": high})
+            (
+                pair_that_turns(high),
+                pair_that_turns(1),
+                {"low_freq_factor": 1.0, "high_freq_factor": high},
+            )
             for high in (4.0, 1.0)
         ]
     start, end = max(pair_that_turns(32), 0), min(pair_that_turns(1), 2 * pairs - 1)

@@ -14,7 +14,12 @@ TURN = 2 * np.pi
 TINY = 1e-150  # keeps a division finite, even when squared
 
 # The largest relative error of one rounding, coarsest first.
-ROUNDING_ERROR = {"bfloat16": 2.0**-8, "float16": 2.0**-11, "float32": 2.0**-24, "float64": 2.0**-53}
+ROUNDING_ERROR = {
+    "bfloat16": 2.0**-8,
+    "float16": 2.0**-11,
+    "float32": 2.0**-24,
+    "float64": 2.0**-53,
+}
 
 
 def wrap(angles: Array) -> Array:
@@ -33,7 +38,12 @@ def precision_of(values: Array) -> str:
 
 
 def relative_error(values: Array, reference: Array) -> float:
-    return float(np.linalg.norm(values - reference) / (np.linalg.norm(reference) + TINY))
+    """In the L2 norm. It is NaN or infinite if a value is."""
+    with np.errstate(all="ignore"):
+        exact = reference.astype(np.float64)
+        return float(
+            np.linalg.norm(values.astype(np.float64) - exact) / (np.linalg.norm(exact) + 1e-10)
+        )
 
 
 def round_numbers(value: float, tolerance: float, digits: int = 3) -> list[float]:

@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from itertools import islice
 
 import numpy as np
 
@@ -19,7 +18,8 @@ from ropekit._diagnosis.lines import Lines, acceptable, fit_lines
 from ropekit._diagnosis.spectra import RAMPS, Formula, Listed, Spectrum, fit_formula
 from ropekit._diagnosis.starts import likely_starts, rarity
 
-_STARTS_TRIED = 5
+_STARTS_TRIED = 24
+_RAMP_GUESSES = 4
 DECISIVE = 12  # the difference in -2 log likelihood that settles a choice
 
 
@@ -50,21 +50,26 @@ class Regular:
         if not acceptable(self.lines.slope_squares(spectrum.frequencies())):
             return None
         starts = likely_starts(self.lines, spectrum.frequencies(), spectrum.variances())
-        return self._best([(start, spectrum) for start in islice(starts, _STARTS_TRIED)])
+        tried = _close_to_best(starts, 2 * DECISIVE)[:_STARTS_TRIED]
+        return self._best([(start, spectrum) for start in tried])
 
     def formula(self, kind: str, turning: int | None = None) -> Fit | None:
         spectrum = fit_formula(kind, self.lines.slopes, self.lines.slope_variances, turning)
         return next(filter(None, map(self.given, _with_round_factor_first(spectrum))), None)
 
     def ramp(self) -> Fit | None:
-        """The slopes of slow pairs may be too vague to show a ramp, so each start guesses its own."""
+        """Slow pairs' slopes may be too vague to show a ramp, so each start guesses its own."""
         lines, fits = self.lines, []
         for kind in RAMPS:
             trials: list[tuple[int, Spectrum]] = [
-                (start, fit_formula(kind, *lines.anchored(start, lines.slopes, lines.slope_variances)))
-                for start in _close_to_best(self._starts_by_slopes)[:_STARTS_TRIED]
+                (
+                    start,
+                    fit_formula(kind, *lines.anchored(start, lines.slopes, lines.slope_variances)),
+                )
+                for start in _close_to_best(self._starts_by_slopes)[:_RAMP_GUESSES]
             ]
-            if fit := self._best(trials) or self.formula(kind):
+            guessed = self._best(trials)
+            if fit := (guessed if len(trials) == 1 else None) or self.formula(kind) or guessed:
                 fits.append(fit)
         if len(fits) == 2:
             starts = tuple(dict.fromkeys(fits[0].starts + fits[1].starts))
@@ -111,9 +116,9 @@ def sharpen(spectrum: Spectrum, lines: Lines, start: int) -> Spectrum:
     return spectrum
 
 
-def _close_to_best(costs: dict[int, float]) -> list[int]:
+def _close_to_best(costs: dict[int, float], margin: float = DECISIVE) -> list[int]:
     ranked = sorted(costs, key=costs.__getitem__)
-    return [start for start in ranked if costs[start] < costs[ranked[0]] + DECISIVE]
+    return [start for start in ranked if costs[start] < costs[ranked[0]] + margin]
 
 
 def _with_round_factor_first(spectrum: Formula) -> Iterator[Formula]:

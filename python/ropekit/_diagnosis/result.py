@@ -22,6 +22,7 @@ SETTINGS = (
     "sign",
     "first_position",
 )
+REVERSED = "The pairs turn backwards: sin has the opposite sign."
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,9 @@ def spell(value: Any) -> str:
         return f"{value:.7g}" if abs(value) < 1e6 else f"{value:.0f}"
     if not isinstance(value, dict):
         return json.dumps(value) if isinstance(value, bool) else str(value)
-    kind = {"default": "none", "per_pair": "a factor for each pair"}.get(value["rope_type"], value["rope_type"])
+    kind = {"default": "none", "per_pair": "a factor for each pair"}.get(
+        value["rope_type"], value["rope_type"]
+    )
     keys = [
         f"{key} {'open' if item is None else spell(item)}"
         for key, item in value.items()
@@ -97,7 +100,10 @@ def settings_of(rope: ropekit.Rope, head_dim: int, seq_len: int) -> Diagnosis:
     theta, scaling = keywords.get("theta"), keywords.get("scaling", {"rope_type": "default"})
     frequencies = rope.frequencies(seq_len)
     if scaling["rope_type"] == "dynamic":  # it only ever changes theta
-        theta, scaling = float(f"{frequencies[1] ** -len(frequencies):.9g}"), {"rope_type": "default"}
+        theta, scaling = (
+            float(f"{frequencies[1] ** -len(frequencies):.9g}"),
+            {"rope_type": "default"},
+        )
     return Diagnosis(
         **window_of(rope, head_dim).keywords(),
         theta=theta,
@@ -123,7 +129,11 @@ def differences(found: Diagnosis, expected: Diagnosis) -> list[Difference]:
         ratios = np.divide(np.add(found.frequencies, 1e-30), np.add(expected.frequencies, 1e-30))
         pair = int(np.abs(ratios - 1).argmax())
         if abs(ratios[pair] - 1) > 0.005:
-            return [Difference(f"frequency of pair {pair}", found.frequencies[pair], expected.frequencies[pair])]
+            return [
+                Difference(
+                    f"frequency of pair {pair}", found.frequencies[pair], expected.frequencies[pair]
+                )
+            ]
     return []
 
 

@@ -110,7 +110,7 @@ class Source:
 
 
 def _choose_tokens(count: int) -> Array:
-    """A leading run, then ever wider steps, so that each stretch predicts the phases of the next."""
+    """A leading run, then ever wider steps, so that each stretch predicts the next one's phases."""
     if count <= _LEADING_TOKENS + 2 * _SPREAD_TOKENS:
         return np.arange(count)
     widening = np.geomspace(_LEADING_TOKENS, count - 1, _SPREAD_TOKENS)

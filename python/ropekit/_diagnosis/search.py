@@ -26,14 +26,19 @@ _LONG_CONTEXT = 1 << 40
 
 def diagnose(source: Source, model: ropekit.Rope | None = None) -> Diagnosis:
     """``model`` is tried first. It can settle values that the data alone leaves open."""
-    best = None
+    best: Diagnosis | None = None
     for reading, swap in _readings(source):
         result = _diagnose_reading(reading, model)
         if swap and (result.explained or result.pairing):
-            result.findings.insert(0, Finding("axes_swapped", f"Token and head axes are swapped: {swap}."))
+            result.findings.insert(
+                0, Finding("axes_swapped", f"Token and head axes are swapped: {swap}.")
+            )
         if result.explained and not result.has("irregular_positions"):
             return result
-        if best is None or (result.explained, bool(result.pairing)) > (best.explained, bool(best.pairing)):
+        if best is None or (result.explained, bool(result.pairing)) > (
+            best.explained,
+            bool(best.pairing),
+        ):
             best = result
     if best is None:
         best = Diagnosis()
@@ -57,7 +62,10 @@ def _readings(source: Source) -> Iterator[tuple[Source, str | None]]:
     seen = set()
     for first, second, swap in options:
         # The stride of an axis of length 1 means nothing.
-        key = first.shape, *(tuple(np.multiply(v.strides, np.greater(v.shape, 1))) for v in (first, second))
+        key = (
+            first.shape,
+            *(tuple(np.multiply(v.strides, np.greater(v.shape, 1))) for v in (first, second)),
+        )
         has_positions = source.positions is None or source.positions.shape == first.shape[:2]
         if first.shape == second.shape and has_positions and key not in seen:
             seen.add(key)
@@ -70,7 +78,9 @@ def _diagnose_reading(source: Source, model: ropekit.Rope | None) -> Diagnosis:
     result.precision = sample.precision
     if sample.broken_rows:
         result.explained = False
-        result.note("not_finite", f"NaN or infinity in {sample.broken_rows} of the rows that were read.")
+        result.note(
+            "not_finite", f"NaN or infinity in {sample.broken_rows} of the rows that were read."
+        )
     cleared = np.flatnonzero(sample.before.any(axis=(0, 1)) & ~sample.after.any(axis=(0, 1)))
     if len(cleared) and not result.explained:
         result.note("zeros", f"Channels {runs(cleared)} became zero. Were they never written?")
@@ -92,7 +102,9 @@ def _explain(source: Source, sample: Sample, model: ropekit.Rope | None) -> Diag
         options = [widest if w == window else measure(sample, w) for w in windows]
         options = [o for o in options if o.heads_agree and not o.scaled_unlike(o.amplitude()).any()]
         for angles, fit in _fits(sample, options, model):
-            result = answer(source, sample, angles, fit, offset_is_sure=_offset_is_sure(fit, options))
+            result = answer(
+                source, sample, angles, fit, offset_is_sure=_offset_is_sure(fit, options)
+            )
             if result.explained:
                 return result
             fallback = fallback if fallback.findings else result

@@ -70,7 +70,7 @@ class Formula:
         return float(f"{np.exp(self.values[index]):.13g}" if index < 2 else self.values[index])
 
     def spread(self, name: str) -> float:
-        """One standard deviation; relative for theta and the factor. Pinning leaves it as it was."""
+        """One standard deviation; relative for theta and the factor. Pinning does not change it."""
         index = _NAMES.index(name)
         return float(np.sqrt(self.covariance[index, index]))
 
@@ -79,7 +79,9 @@ class Formula:
         for name, value in values.items():
             index = _NAMES.index(name)
             held[index] = np.log(value) if index < 2 else value
-        return replace(self, values=held, free=tuple(i for i in self.free if _NAMES[i] not in values))
+        return replace(
+            self, values=held, free=tuple(i for i in self.free if _NAMES[i] not in values)
+        )
 
     def with_pairs(self, pairs: int) -> Formula:
         """The same frequencies, carried on to more pairs."""
@@ -100,7 +102,7 @@ class Formula:
         free, weights, best = list(self.free), variances**-0.5, self
         if not free:
             return self
-        for _ in range(25):
+        for _ in range(40):
             errors = (measured - best.frequencies()) * weights
             design = np.vstack([(best._gradients() * weights).T, np.diag(1 / _PRIOR_SPREADS[free])])
             inverse = np.linalg.pinv(design, rcond=1e-15)
@@ -140,7 +142,9 @@ def _divided_share(kind: str, pair: Array, decay: Any, start: Array, end: Array)
     return np.clip((pair - start) / (end - start + TINY), 0, 1)
 
 
-def fit_formula(kind: str, measured: Array, variances: Array, turning: int | None = None) -> Formula:
+def fit_formula(
+    kind: str, measured: Array, variances: Array, turning: int | None = None
+) -> Formula:
     """A formula of that kind, from a first guess that needs no luck."""
     pairs = len(measured)
     clear = np.flatnonzero(measured > 4 * np.sqrt(variances))
@@ -155,15 +159,20 @@ def fit_formula(kind: str, measured: Array, variances: Array, turning: int | Non
             relative = variances[clear[:2]] / measured[clear[:2]] ** 2
             drift = relative.sum() * (np.arange(pairs) * measured) ** 2
             values[1:] = _guess_ramp(kind, measured, variances + drift, decay)
-    guess = Formula(kind, pairs, np.clip(values, _LOWEST, _HIGHEST), tuple(range(_FREE[kind])), turning)
+    guess = Formula(
+        kind, pairs, np.clip(values, _LOWEST, _HIGHEST), tuple(range(_FREE[kind])), turning
+    )
     best = guess.fitted(measured, variances)
 
     def cost(formula: Formula) -> float:
         return float(((formula.frequencies() - measured) ** 2 / variances).sum())
 
     # A pair just outside the ramp has no slope that would draw it in.
-    for widening in ([0, 0, -1, 0], [0, 0, 0, 1], [0, 0, -1, 1]) if kind in RAMPS else ():
+    usual_width = np.log(4 if kind == "llama3" else 32) * pairs / best.values[0]
+    for before, after in ((0, None), (1, 0), (0, 1), (1, 1)) if kind in RAMPS else ():
         if cost(best) > pairs:
+            width = best.values[3] - best.values[2]
+            widening = np.array([0, 0, -before, usual_width - width if after is None else after])
             wider = replace(best, values=np.clip(best.values + widening, _LOWEST, _HIGHEST))
             best = min(best, wider.fitted(measured, variances), key=cost)
     return best

@@ -58,7 +58,11 @@ class Window:
         return first, first + distance
 
     def read(self) -> tuple[Array, Array]:
-        return Window("interleaved", self.offset, self.width).written() if self.permutes else self.written()
+        return (
+            Window("interleaved", self.offset, self.width).written()
+            if self.permutes
+            else self.written()
+        )
 
     def keywords(self) -> dict[str, Any]:
         return {
@@ -78,7 +82,9 @@ def paired(sample: Sample, window: Window) -> tuple[Array, Array]:
 
 def likely_windows(sample: Sample) -> list[Window]:
     """Best first. Those that turn channels in place are as wide as the head allows."""
-    before, after = (values.reshape(-1, sample.head_dim) for values in (sample.before, sample.after))
+    before, after = (
+        values.reshape(-1, sample.head_dim) for values in (sample.before, sample.after)
+    )
     rows = np.unique(np.linspace(0, len(before) - 1, _ROWS).astype(int))
     # One token with huge activations must not outvote the rest.
     size = np.linalg.norm(np.hstack([before[rows], after[rows]]), axis=1, keepdims=True) + TINY
@@ -132,7 +138,8 @@ def _with_later_starts(window: Window, gains: Array) -> list[Window]:
     return [
         window.resized((len(gains) - start) // block * block).moved(start)
         for start in dict.fromkeys([window.offset, *starts])
-        if start == window.offset or ((start - window.offset) % block and start + block <= len(gains))
+        if start == window.offset
+        or ((start - window.offset) % block and start + block <= len(gains))
     ]
 
 

@@ -1,0 +1,178 @@
+"""Why a dump fails: first the usual misuses of its own tables, then a diagnosis without them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+
+import numpy as np
+
+import ropekit
+from ropekit._cli.arguments import PAIRINGS
+from ropekit._cli.diagnose import settings_table
+from ropekit._cli.dump import Dump
+from ropekit._cli.report import Report
+from ropekit._diagnosis.numbers import Array, relative_error, runs
+from ropekit._diagnosis.result import REVERSED, Diagnosis, Finding, differences, spell
+from ropekit._diagnosis.sample import Source, View
+from ropekit._diagnosis.search import diagnose
+
+_Trial = tuple[float, str, str]  # error, kind, message
+_TRIED_TOKENS = 256
+_NOT_CAUSES = (
+    "open",
+    "assumed_width",
+    "per_pair_frequencies",
+    "nothing_fits",
+    "unexplained_angles",
+    "reversed",
+)
+
+
+def add_causes(report: Report, dump: Dump, failed: dict[str, Array], tolerance: float) -> None:
+    tensors_of: dict[Finding, list[str]] = {}
+    shown: tuple[str, Diagnosis] | None = None
+    for name, ours in failed.items():
+        normed, roped = View.of(dump.normed[name][None]), View.of(dump.roped[name][None])
+        found = diagnose(Source(normed, roped))
+        report.data[name]["diagnosis"] = asdict(found)
+        if found.explained and found.pairing and not shown:
+            shown = name, found
+        causes = (
+            _not_finite(dump, name)
+            or _misused_tables(dump, name, tolerance)
+            or _against_tables(found, diagnose(Source(normed, View.of(ours[None]))))
+            or [_unexplained(ours, dump.roped[name], tolerance)]
+        )
+        for cause in causes:
+            tensors_of.setdefault(cause, []).append(name)
+
+    report.say()
+    report.say("Cause", "bold")
+    for cause, names in tensors_of.items():
+        report.data["causes"].append(asdict(cause) | {"tensors": names})
+        report.bullet(f"{' and '.join(names)}: {cause.message}")
+    if shown:
+        report.say()
+        report.say(f"What turned {shown[0]}_normed into {shown[0]}_roped", "bold")
+        settings_table(report, shown[1])
+
+
+def _not_finite(dump: Dump, name: str) -> list[Finding]:
+    files = {
+        f"{name}_normed": dump.normed[name],
+        "cos": dump.cos,
+        "sin": dump.sin,
+        f"{name}_roped": dump.roped[name],
+    }
+    with np.errstate(invalid="ignore"):
+        broken = {file: np.argwhere(~np.isfinite(values)) for file, values in files.items()}
+    return [
+        Finding(
+            "not_finite",
+            f"{file}.bin has NaN or infinity in {len(places)} of its values, "
+            f"first at token {places[0, 0]}.",
+        )
+        for file, places in broken.items()
+        if len(places)
+    ]
+
+
+def _misused_tables(dump: Dump, name: str, tolerance: float) -> list[Finding]:
+    trials = _Trials(dump, name)
+    error, kind, message = min([*trials.of_tables(), *trials.of_pairings(), *trials.of_layouts()])
+    return [Finding(kind, message)] if error < tolerance else []
+
+
+class _Trials:
+    """Each usual mistake, led by the error that is left if the dump's maker made it."""
+
+    def __init__(self, dump: Dump, name: str) -> None:
+        self.settings, self.window = dump.settings, dump.settings.window
+        self.normed, self.roped = dump.normed[name], dump.roped[name]
+        self.few = slice(None, None, -(-len(self.normed) // _TRIED_TOKENS))
+        self.cos, self.sin = dump.cos[self.few], dump.sin[self.few]
+
+    def _error(
+        self,
+        cos: Array,
+        sin: Array,
+        pairing: str | None = None,
+        pair: tuple[Array, Array] | None = None,
+    ) -> float:
+        x, y = (tensor[self.few] for tensor in pair or (self.normed, self.roped))
+        keywords = replace(self.window, pairing=pairing or self.window.pairing).keywords()
+        return relative_error(ropekit.apply(x, cos=cos, sin=sin, **keywords), y)
+
+    def of_tables(self) -> Iterator[_Trial]:
+        unchanged = relative_error(self.normed[self.few], self.roped[self.few])
+        yield unchanged, "no_rotation", "No rotation at all: roped equals normed."
+        yield self._error(self.cos, -self.sin), "reversed", REVERSED
+        yield self._error(self.sin, self.cos), "cos_sin_swapped", "cos and sin are swapped."
+
+    def of_pairings(self) -> Iterator[_Trial]:
+        cos, sin, given = self.cos, self.sin, self.window.pairing
+        firsts, _ = self.window.moved(0).written()
+        for pairing in (other for other in PAIRINGS if other != given):
+            said = f"The pairing is {pairing}, not {given}"
+            own, partners = replace(self.window, pairing=pairing, offset=0).written()
+            as_laid_out = self._error(cos, sin, pairing)
+            if np.array_equal(cos[:, own], cos[:, partners]):
+                yield as_laid_out, "pairing", f"{said}. If that is meant, pass --pairing {pairing}."
+            else:
+                yield as_laid_out, "pairing", f"{said}, with tables still laid out for {given}."
+                yield self._error(cos[:, firsts], sin[:, firsts], pairing), "pairing", f"{said}."
+                message = f"cos.bin and sin.bin are laid out for {pairing} pairing, not {given}."
+                yield self._error(cos[:, own], sin[:, own]), "table_layout", message
+
+    def of_layouts(self) -> Iterator[_Trial]:
+        tokens, heads, size = self.normed.shape
+        if self.settings.heads_first:
+            x, y = (
+                t.swapaxes(0, 1).reshape(tokens, heads, size) for t in (self.normed, self.roped)
+            )
+        else:
+            x, y = (
+                t.reshape(heads, tokens, size).swapaxes(0, 1) for t in (self.normed, self.roped)
+            )
+        layouts = f"{'bshd' if self.settings.heads_first else 'bhsd'}, not {self.settings.layout}"
+        for what, pair in (
+            ("the files were rotated as", (x, y)),
+            ("the roped file alone is", (self.normed, y)),
+            ("the normed file alone is", (x, self.roped)),
+        ):
+            message = f"Token and head axes are swapped: {what} {layouts}."
+            yield self._error(self.cos, self.sin, pair=pair), "axes_swapped", message
+
+
+def _against_tables(found: Diagnosis, tables: Diagnosis) -> list[Finding]:
+    """``tables`` is the diagnosis of a right rotation by the dump's tables."""
+    if not found.explained:
+        return []
+    causes = [f for f in found.findings if f.kind not in _NOT_CAUSES and not tables.has(f.kind)]
+    if not tables.explained:
+        return causes
+    causes += [
+        Finding(f.kind, f"In the tables alone: {f.message}")
+        for f in tables.findings
+        if f.kind not in _NOT_CAUSES and not found.has(f.kind)
+    ]
+    return causes + [
+        Finding(
+            d.setting, f"{d.setting} is {spell(d.found)}, but the tables have {spell(d.expected)}."
+        )
+        for d in differences(found, tables)
+    ]
+
+
+def _unexplained(ours: Array, theirs: Array, tolerance: float) -> Finding:
+    """At least where the error lies."""
+    reference = theirs.astype(np.float64)
+    squares, sizes = (ours.astype(np.float64) - reference) ** 2, reference**2
+    places = []
+    for axis, others in (("tokens", (1, 2)), ("heads", (0, 2)), ("channels", (0, 1))):
+        wrong = squares.sum(axis=others) > tolerance**2 * sizes.sum(axis=others)
+        if 0 < wrong.sum() < len(wrong):
+            places.append(f"{axis} {runs(np.flatnonzero(wrong))}")
+    where = f"The error lies in {' and '.join(places)}." if places else "The error is everywhere."
+    return Finding("unexplained", f"No known mistake fits. {where}")

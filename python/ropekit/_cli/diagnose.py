@@ -1,0 +1,103 @@
+"""`ropekit diagnose`: find the RoPE between two tensors, and compare it with a model's."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from dataclasses import asdict
+
+import ropekit
+from ropekit._cli import inputs, plots, reading
+from ropekit._cli.report import MISMATCH, PASSED, Report, working
+from ropekit._diagnosis.result import SETTINGS, Diagnosis, differences, settings_of, spell
+from ropekit._diagnosis.sample import Source
+from ropekit._diagnosis.search import diagnose
+
+
+def run(arguments: Namespace) -> Report:
+    model = inputs.model_of(arguments)
+    source = _source(arguments, model)
+    with working("Measuring the angles"):
+        found = diagnose(source, model)
+
+    report = Report(asdict(found), PASSED if found.explained else MISMATCH)
+    if not found.explained:
+        report.say("No explanation", "bold red")
+    elif found.pairing is None:
+        report.say("No rotation", "bold yellow")
+    else:
+        report.say(
+            "Found a RoPE, but some values are open" if found.open else "Found the RoPE",
+            "bold green",
+        )
+    if found.pairing:
+        settings_table(report, found)
+    if found.findings:
+        report.say()
+    for finding in found.findings:
+        report.bullet(finding.message)
+
+    expected = None
+    if model is not None:
+        _, tokens, _, head_dim = source.before.shape
+        span = (
+            tokens
+            if source.positions is None
+            else int(source.positions.max() - source.positions[0, 0]) + 1
+        )
+        expected = settings_of(model, head_dim, max((found.first_position or 0) + span, 1))
+        _compare(report, found, expected)
+    if arguments.plot:
+        plots.frequencies(arguments.plot, found, expected)
+    return report
+
+
+def _source(arguments: Namespace, model: ropekit.Rope | None) -> Source:
+    files = [
+        reading.find_floats(x, arguments.shape, arguments.dtype)
+        for x in (arguments.before, arguments.after)
+    ]
+    before, after = (
+        inputs.view_of(f, arguments.layout, inputs.head_dim_of(f, arguments, model)) for f in files
+    )
+    if before.shape not in (after.shape, after.transposed().shape):
+        raise ValueError(
+            f"{files[1].path} has the shape {list(files[1].shape)}, "
+            f"but should have {list(files[0].shape)} like {files[0].path}"
+        )
+    if arguments.positions is None:
+        return Source(before, after)
+    values = inputs.positions_of(arguments.positions, before.shape[1])
+    if values.dtype.kind == "f":
+        raise ValueError(f"the positions in {arguments.positions} must be whole numbers")
+    return Source(
+        before,
+        after,
+        inputs.spread_positions(values, arguments.positions, arguments.layout, before.shape[:2]),
+    )
+
+
+def settings_table(report: Report, found: Diagnosis) -> None:
+    values = {setting: getattr(found, setting) for setting in SETTINGS}
+    rows = [
+        [setting, "open" if value is None else spell(value)]
+        for setting, value in values.items()
+        if (value is not None or setting in found.open) and (setting, value) != ("blocks", 1)
+    ]
+    if found.error is not None:
+        rows.append(["error left", f"{found.error:.1e}, in {found.precision} data"])
+    if found.call:
+        rows.append(["in ropekit", found.call])
+    report.table(rows)
+
+
+def _compare(report: Report, found: Diagnosis, expected: Diagnosis) -> None:
+    differing = differences(found, expected)
+    report.data["differences"] = [asdict(difference) for difference in differing]
+    if differing:
+        report.say()
+        report.say("Differs from the config", "bold red")
+        rows = [[d.setting, spell(d.found), spell(d.expected)] for d in differing]
+        report.table([["", "in the data", "in the config"], *rows], header=True)
+    elif found.explained and found.pairing:
+        report.say()
+        report.say("No setting that was found differs from the config's.")

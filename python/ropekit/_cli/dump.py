@@ -1,0 +1,131 @@
+"""The dump of one layer: six raw files, and a note of its settings if ropekit wrote it."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ropekit._cli import reading, writing
+from ropekit._cli.arguments import DTYPES, LAYOUTS, PAIRINGS
+from ropekit._cli.inputs import axis_order
+from ropekit._diagnosis.numbers import Array
+from ropekit._diagnosis.windows import Window
+
+_NOTE = "ropekit.json"
+FILES = ("q_normed.bin", "q_roped.bin", "k_normed.bin", "k_roped.bin", "cos.bin", "sin.bin", _NOTE)
+
+
+@dataclass(frozen=True)
+class Settings:
+    head_dim: int = 128
+    pairing: str = "half"
+    rotary_dim: int | None = None
+    rotary_offset: int = 0
+    blocks: int = 1
+    layout: str = "bshd"
+    dtype: str = "bfloat16"
+
+    @classmethod
+    def of(cls, folder: Path, flags: dict[str, Any]) -> Settings:
+        path = folder / _NOTE
+        if not path.exists():
+            return cls(**flags)
+        try:
+            noted = cls(**json.loads(path.read_bytes()))
+        except (ValueError, TypeError, RecursionError) as error:
+            raise ValueError(f"{path} is not a dump's settings: {error}") from None
+        choices = {"pairing": PAIRINGS, "layout": LAYOUTS, "dtype": DTYPES}
+        for key, value in asdict(noted).items():
+            whole = type(value) is int and (value > 0 or key == "rotary_offset")
+            if not (
+                value in choices[key]
+                if key in choices
+                else whole or (key, value) == ("rotary_dim", None)
+            ):
+                raise ValueError(f"{path}: {key} can't be {value!r}")
+        return cls(**asdict(noted) | flags)
+
+    @property
+    def window(self) -> Window:
+        offset = self.rotary_offset + (self.head_dim if self.rotary_offset < 0 else 0)
+        return Window(self.pairing, offset, self.rotary_dim or self.head_dim, self.blocks)
+
+    @property
+    def heads_first(self) -> bool:
+        _, token, head, _ = axis_order(self.layout)
+        return head < token
+
+
+@dataclass(frozen=True)
+class Dump:
+    """Tensors are ``[tokens, heads, head_dim]`` views, and tables ``[tokens, rotary_dim]``."""
+
+    settings: Settings
+    normed: dict[str, Array]  # "q" and "k"
+    roped: dict[str, Array]
+    cos: Array
+    sin: Array
+
+    @classmethod
+    def read(cls, folder: Path, settings: Settings) -> Dump:
+        if not folder.is_dir():
+            raise ValueError(
+                f"{folder} is not a folder; a dump is one, with {', '.join(FILES[:6])}"
+            )
+        dtype, size = settings.dtype, settings.head_dim
+        cos, sin = _twins(
+            folder / "cos.bin", folder / "sin.bin", (-1, settings.window.width), dtype
+        )
+        normed, roped = {}, {}
+        for name in "qk":
+            shape = (-1, len(cos), size) if settings.heads_first else (len(cos), -1, size)
+            try:
+                pair = _twins(
+                    folder / f"{name}_normed.bin", folder / f"{name}_roped.bin", shape, dtype
+                )
+            except ValueError as error:
+                raise ValueError(
+                    f"{error} (cos.bin has {len(cos)} tokens, at head size {size})"
+                ) from None
+            normed[name], roped[name] = (
+                x.swapaxes(0, 1) if settings.heads_first else x for x in pair
+            )
+        return cls(settings, normed, roped, cos, sin)
+
+    def write(self, folder: Path) -> None:
+        tensors = (
+            self.normed["q"],
+            self.roped["q"],
+            self.normed["k"],
+            self.roped["k"],
+            self.cos,
+            self.sin,
+        )
+        with writing.staged(folder) as scratch:
+            for name, tensor in zip(FILES, tensors, strict=False):
+                writing.save(scratch / name, {name: tensor})
+            (scratch / _NOTE).write_text(json.dumps(asdict(self.settings), indent=2) + "\n")
+
+
+def _twins(first: Path, second: Path, shape: tuple[int, ...], dtype: str) -> tuple[Array, Array]:
+    """Two files of one size. If they differ, the shorter is taken to be the damaged one."""
+    sizes = {path: path.stat().st_size if path.exists() else -1 for path in (first, second)}
+    short, long = sorted(sizes, key=sizes.__getitem__)
+    if sizes[long] < 0:
+        raise ValueError(f"{first} is missing, and so is {second.name}")
+    if sizes[short] != sizes[long]:
+        state = "is missing" if sizes[short] < 0 else f"has {sizes[short]} bytes"
+        raise ValueError(f"{short} {state}, but should have {sizes[long]} bytes like {long.name}")
+    return reading.raw(first, shape, dtype).load(), reading.raw(second, shape, dtype).load()
+
+
+def per_channel(table: Array, window: Window) -> Array:
+    """A table with one value per pair, spread over the pair's two channels."""
+    result = np.empty((len(table), window.width), table.dtype)
+    for channels in window.moved(0).written():
+        result[:, channels] = table
+    return result

@@ -1,0 +1,102 @@
+"""`ropekit inspect`: a model's RoPE in words."""
+
+from __future__ import annotations
+
+import math
+from argparse import Namespace
+from collections import Counter
+from typing import Any
+
+from ropekit._cli import plots
+from ropekit._cli.inputs import given
+from ropekit._cli.report import Report
+from ropekit._diagnosis.numbers import runs
+from ropekit._diagnosis.result import spell
+from ropekit._rope_settings import describe_config
+
+
+def run(arguments: Namespace) -> Report:
+    overrides = given(arguments, "pairing")
+    model = describe_config(arguments.config, **overrides)
+    report = Report(model)
+    report.say(
+        f"{model['model_type'] or 'A model of no stated type'}, from {arguments.config}", "bold"
+    )
+    wavelengths = {}
+    for layer in model["layer_types"]:
+        title = layer["layer_type"] or "all layers"
+        report.say()
+        report.say(title if layer["settings"] else f"{title}: no RoPE", "bold")
+        rows = [
+            [label, runs(layer[key], limit=12)]
+            for key, label in (("layers", "layers"), ("layers_without_rope", "without RoPE"))
+            if layer[key]
+        ]
+        if layer["settings"]:
+            del layer["spec"]
+            keywords = {"layer_type": layer["layer_type"]} if model["needs_layer_type"] else {}
+            listed = "".join(f", {key}={value!r}" for key, value in (keywords | overrides).items())
+            layer["call"] = f"ropekit.Rope.from_config({arguments.config!r}{listed})"
+            layer["wavelengths"] = [math.tau / f if f else math.inf for f in layer["frequencies"]]
+            wavelengths[title] = layer["wavelengths"]
+            rows += _rows(layer)
+        report.table(rows)
+    if model["ignored_keys"]:
+        report.say()
+        report.say(f"Keys that this model type does not read: {', '.join(model['ignored_keys'])}")
+    if arguments.plot:
+        plots.wavelengths(arguments.plot, wavelengths)
+    return report
+
+
+def _rows(layer: dict[str, Any]) -> list[list[str]]:
+    settings = layer["settings"]
+    size, width = settings["head_dim"], settings["rotary_dim"]
+    offset = settings["rotary_offset"] % size
+    half = width // settings["blocks"] // 2
+    pairing = {
+        "half": f"channel j turns with j + {half}",
+        "interleaved": "channel 2j turns with 2j + 1",
+        "interleaved_to_half": f"reads channels 2j and 2j + 1, writes j and j + {half}",
+    }[settings["pairing"]]
+    blocks = f", in each of {settings['blocks']} blocks" if settings["blocks"] > 1 else ""
+    window = (
+        "the whole head" if width == size else f"{width} channels, {offset}..{offset + width - 1}"
+    )
+    finite = [length for length in layer["wavelengths"] if length < math.inf] or [math.inf]
+    still = layer["wavelengths"].count(math.inf)
+    lengths = f"{min(finite):.3g} to {max(finite):,.0f} positions" + (
+        f"; {still} pairs stand still" if still else ""
+    )
+
+    rows = [
+        ("head size", str(size), ["head_dim"]),
+        ("pairing", f"{settings['pairing']}: {pairing}{blocks}", ["pairing"]),
+        ("window", window, ["rotary_dim", "rotary_offset"]),
+        (
+            "theta",
+            spell(settings.get("theta", "none: the frequencies are listed")),
+            ["theta", "inv_freq"],
+        ),
+        ("scaling", spell(settings.get("scaling", "none")), ["scaling"]),
+        ("amplitude", f"{layer['attention_factor']:.6g} on cos and sin", []),
+        ("axes", _axes(settings.get("axes")), ["axes"]),
+        ("wavelengths", lengths + (", at short context" if layer["needs_seq_len"] else ""), []),
+    ]
+    if layer["softmax_factor"] != 1:
+        rows.append(("softmax", f"multiply its scale by {layer['softmax_factor']:.6g}", []))
+    rows.append(("in ropekit", layer["call"], []))
+    if layer["needs_seq_len"]:
+        rows.append(("", "pass seq_len, the whole sequence's length, in each call", []))
+    return [
+        [label, f"{text} (default)" if set(keys) & set(layer["from_defaults"]) else text]
+        for label, text, keys in rows
+    ]
+
+
+def _axes(axes: list[int] | None) -> str:
+    if not axes:
+        return "one position per token"
+    counts = [str(count) for _, count in sorted(Counter(axes).items())]
+    order = "in runs" if axes == sorted(axes) else "taking turns"
+    return f"{len(counts)} position axes drive {', '.join(counts)} pairs, {order}"
