@@ -24,6 +24,7 @@ endif()
 if(ROPEKIT_HAS_CONFIG_READER)
   file(GLOB sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/config/*.cpp)
   target_sources(ropekit_objects PRIVATE ${sources})
+  set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS -O1)  # builds much sooner
   target_include_directories(ropekit_objects SYSTEM PUBLIC ${json_include})
 elseif(ROPEKIT_PYTHON)
   message(FATAL_ERROR "The Python extension needs nlohmann/json: pip install nlohmann-json")

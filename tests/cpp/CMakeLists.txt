@@ -1,4 +1,5 @@
 find_package(GTest REQUIRED)
+add_custom_target(cuda_tests)  # compiles the .cu files alone, which is all that works without a GPU
 
 # Each folder is one test program. It links the objects, so it can reach private functions too.
 file(GLOB entries LIST_DIRECTORIES true CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *)
@@ -7,13 +8,30 @@ foreach(suite IN LISTS entries)
   if(NOT sources)
     continue()
   endif()
-  if(ROPEKIT_HAS_CUDA)
-    file(GLOB cuda_sources CONFIGURE_DEPENDS ${suite}/*.cu)
-    list(APPEND sources ${cuda_sources})
-  endif()
   add_executable(${suite}_tests ${sources})
   target_compile_options(${suite}_tests PRIVATE -O1)  # builds much sooner
   target_include_directories(${suite}_tests PRIVATE .)
   target_link_libraries(${suite}_tests PRIVATE ropekit_objects GTest::gtest_main)
-  add_test(NAME ${suite} COMMAND ${suite}_tests)
+
+  file(GLOB cuda_sources CONFIGURE_DEPENDS ${suite}/*.cu)
+  if(ROPEKIT_HAS_CUDA AND cuda_sources)
+    add_library(${suite}_cuda OBJECT ${cuda_sources})
+    target_include_directories(${suite}_cuda PRIVATE .)
+    target_link_libraries(${suite}_cuda PRIVATE ropekit_objects GTest::gtest)
+    target_link_libraries(${suite}_tests PRIVATE ${suite}_cuda)
+    add_dependencies(cuda_tests ${suite}_cuda)
+  endif()
+
+  if(NOT suite STREQUAL engine)
+    add_test(NAME ${suite} COMMAND ${suite}_tests)
+  endif()
 endforeach()
+
+# A CPU that lacks an instruction set runs the best one that it has.
+foreach(isa IN LISTS ROPEKIT_ISAS)
+  add_test(NAME engine.${isa} COMMAND engine_tests --gtest_filter=-*HostRunner*:*Gpu*)
+  set_tests_properties(engine.${isa} PROPERTIES ENVIRONMENT ROPEKIT_CPU_ISA=${isa})
+endforeach()
+add_test(NAME engine.host_runner COMMAND engine_tests --gtest_filter=*HostRunner*)
+add_test(NAME engine.gpu COMMAND engine_tests --gtest_filter=*Gpu*)
+set_tests_properties(engine.gpu PROPERTIES SKIP_REGULAR_EXPRESSION "PASSED  \\] 0 tests")

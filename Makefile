@@ -1,0 +1,85 @@
+# Each target sets itself up inside the checkout. docs/building.md describes them all.
+
+PYTHON ?= python3
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+# The GPUs that are present, such as 90. With none, no CUDA code is built.
+CUDA_ARCH ?= $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
+                     | tr -d . | grep -Ex '[89][0-9]|[0-9]{3}' | sort -u | paste -sd ';' -)
+# With this, such as address,undefined, `make test` runs the C++ tests under those sanitizers.
+SANITIZE ?=
+CMAKE_FLAGS ?=
+PYTEST_FLAGS ?=
+BENCH_FLAGS ?=
+FUZZ_SECONDS ?= 600
+
+tools := $(CURDIR)/build/tools
+python := PYTHONPATH="$(CURDIR)/python$${PYTHONPATH:+:$$PYTHONPATH}" "$(tools)/python"
+cmake := "$(tools)/cmake"
+ctest := "$(tools)/ctest" --output-on-failure --no-tests=error -j $(JOBS) --test-dir
+pytest = $(python) -m pytest -n $(JOBS) --maxprocesses 8 --dist worksteal $(PYTEST_FLAGS)
+
+# --keep leaves the PTX for check-kernels.
+with_cuda = -DROPEKIT_CUDA=ON "-DCMAKE_CUDA_ARCHITECTURES=$(CUDA_ARCH)" -DCMAKE_CUDA_FLAGS=--keep
+cuda = $(if $(CUDA_ARCH),$(with_cuda),-DROPEKIT_CUDA=OFF)
+extension = -DROPEKIT_PYTHON=ON -DPython_EXECUTABLE="$$($(python) -c 'import sys; print(sys.executable)')"
+cpu_tests = -DROPEKIT_CUDA=OFF -DROPEKIT_TESTS=ON -DCMAKE_CXX_FLAGS_RELEASE=-O1
+comma := ,
+sanitizers = $(or $(SANITIZE),address$(comma)undefined)
+sanitized = $(subst $(comma),-,$(sanitizers))
+
+# $(call configure,TREE,OPTIONS) and $(call build,TREE,OPTIONS,TARGETS) work in build/TREE.
+configure = $(cmake) -S . -B build/$(1) --log-level=NOTICE $(2) $(CMAKE_FLAGS)
+build = $(call configure,$(1),$(2)) && $(cmake) --build build/$(1) -j $(JOBS) --target $(or $(strip $(3)),all)
+
+export CMAKE_GENERATOR ?= $(if $(shell command -v ninja),Ninja,Unix Makefiles)
+export CMAKE_PREFIX_PATH := $(CMAKE_PREFIX_PATH)$(if $(CMAKE_PREFIX_PATH),:)$(tools)/usr
+MAKEFLAGS += --no-print-directory
+.NOTPARALLEL:
+.SILENT:
+.PHONY: run test bench lint test-long test-sanitized fuzz clean build-release build-sanitized
+
+run: set-up-build
+	$(call build,release,$(cuda) -DROPEKIT_EXAMPLES=ON,qwen3)
+	build/release/examples/qwen3
+
+test: build-release $(if $(SANITIZE),test-sanitized)
+	$(ctest) build/release $(if $(SANITIZE),-R example)
+	$(pytest)
+
+bench: set-up-bench
+	$(call build,release,$(cuda) $(extension),_core)
+	$(python) -m bench $(BENCH_FLAGS)
+
+lint: set-up-lint
+	git ls-files '*.[ch]' '*.[ch]pp' '*.cu' '*.cuh' | xargs clang-format --dry-run --Werror
+	$(python) -m ruff check
+	$(python) -m ruff format --check
+	$(python) -m mypy
+
+clean:
+	rm -rf build build-fuzz python/ropekit/_core.*.so
+
+# ---- Further checks ------------------------------------------------------------------------------
+
+test-long: build-release
+	ROPEKIT_TEST_CALLS=$${ROPEKIT_TEST_CALLS:-1000000} $(ctest) build/release --timeout 86400 -R engine
+	ROPEKIT_TEST_EXAMPLES=$${ROPEKIT_TEST_EXAMPLES:-10000} $(pytest) --slow
+
+test-sanitized: build-sanitized
+	$(ctest) build/$(sanitized)
+
+fuzz: set-up-test
+	$(call build,release,$(cuda) $(extension),_core)
+	PYTHONPATH=python PYTHON="$(tools)/python" tests/fuzz/run.sh $(FUZZ_SECONDS)
+
+# ---- Steps ---------------------------------------------------------------------------------------
+
+build-release: set-up-test
+	$(call build,release,$(cuda) $(extension) -DROPEKIT_TESTS=ON -DROPEKIT_EXAMPLES=ON,\
+	       $(if $(SANITIZE),_core examples cuda_tests))
+
+build-sanitized: set-up-cpp-tests
+	$(call build,$(sanitized),$(cpu_tests) -DROPEKIT_SANITIZE=$(sanitizers))
+
+set-up-%:
+	$(PYTHON) scripts/set_up.py $*

@@ -1,0 +1,20 @@
+# Each file is one program, built as a user would: against the shared library and its headers alone.
+file(GLOB sources CONFIGURE_DEPENDS *.c *.cpp)
+if(ROPEKIT_HAS_CUDA)
+  file(GLOB cuda_sources CONFIGURE_DEPENDS *.cu)
+  list(APPEND sources ${cuda_sources})
+endif()
+if(NOT ROPEKIT_HAS_CONFIG_READER)
+  list(FILTER sources EXCLUDE REGEX "/from_config\\.c$")
+endif()
+
+add_custom_target(examples)
+foreach(source IN LISTS sources)
+  cmake_path(GET source STEM name)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE ropekit::ropekit ropekit_flags m
+                        $<TARGET_NAME_IF_EXISTS:CUDA::cudart_static>)
+  add_dependencies(examples ${name})
+  add_test(NAME example.${name} COMMAND ${name})
+endforeach()
+target_link_libraries(qwen3 PRIVATE $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
