@@ -1,4 +1,5 @@
 import pytest
+from kits import Kit
 
 import ropekit
 
@@ -20,3 +21,23 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def kit(device):
+    """PyTorch, on each device. A fault that the test leaves on the GPU fails it."""
+    yield Kit("torch", device)
+    ropekit.synchronize()
+
+
+@pytest.fixture(
+    params=[
+        "numpy-cpu",
+        "torch-cpu",
+        pytest.param("torch-cuda", marks=pytest.mark.gpu),
+        pytest.param("cupy-cuda", marks=pytest.mark.gpu),
+    ]
+)
+def any_kit(request):
+    yield Kit(*request.param.split("-"))
+    ropekit.synchronize()

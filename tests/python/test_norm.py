@@ -1,0 +1,93 @@
+"""The RMS norm before the rotation, and its backward pass."""
+
+import numpy as np
+import pytest
+import reference
+from kits import noise
+from reference import DTYPES, ORDERS, PAIRINGS, assert_right, assert_same_bits, normalise, rotate_at
+
+import ropekit
+from ropekit import _direct
+
+# The norm's own rounding comes on top of the rotation's.
+SHARE = {"float32": 2e-6, "float16": 2e-6, "bfloat16": 2e-6, "float64": 2e-12}
+
+
+def weight_for(x, across_heads, dtype="float32"):
+    return (1 + noise((x.shape[-1] * (x.shape[-2] if across_heads else 1),)) / 4).astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("across_heads", [False, True])
+@pytest.mark.parametrize(
+    ("heads", "head_dim", "rotary_dim"), [(4, 128, 128), (40, 128, 128), (3, 22, 6), (2, 2500, 64)]
+)
+def test_a_norm_matches_the_separate_steps(kit, dtype, across_heads, heads, head_dim, rotary_dim):
+    q, k = noise((5, heads, head_dim), dtype), noise((5, 2, head_dim), dtype, seed=1)
+    weights = [weight_for(x, across_heads, dtype) for x in (q, k)]
+    norm = ropekit.Norm(*map(kit.put, weights), eps=1e-6)
+    rope = ropekit.Rope(head_dim, rotary_dim=rotary_dim)
+    found = rope(kit.put(q), kit.put(k), offsets=3, norm=norm, inplace=across_heads)
+    for x, weight, y in zip((q, k), weights, found, strict=True):
+        exact = rotate_at(normalise(x, weight, eps=1e-6), np.arange(5) + 3, rotary_dim=rotary_dim)
+        assert_right(kit.get(y), exact, share=SHARE[dtype])
+
+
+@pytest.mark.parametrize("layout", ORDERS)
+@pytest.mark.parametrize("pairing", PAIRINGS)
+def test_a_norm_combines_with_tables_an_offset_weight_and_a_large_eps(kit, layout, pairing):
+    x, weight, (cos, sin) = noise((2, 5, 3, 32), "bfloat16"), noise((32,)), noise((2, 5, 32))
+    settings, order = {"eps": 0.5, "weight_offset": 1.0}, ORDERS[layout]
+    found = ropekit.apply(
+        kit.put(x.transpose(order)),
+        cos=kit.put(cos),
+        sin=kit.put(sin),
+        layout=layout,
+        pairing=pairing,
+        norm=ropekit.Norm(kit.put(weight), **settings),
+    )
+    exact = reference.rotate(normalise(x, weight, **settings), cos, sin, pairing=pairing)
+    assert_right(kit.get(found).transpose(order), exact, share=2e-6)
+
+
+def test_squares_neither_overflow_float16_nor_divide_zero_by_zero(kit):
+    x = np.stack([np.full((2, 64), 60000), np.zeros((2, 64))]).astype("float16")
+    weight = np.ones(64, "float16")
+    found = ropekit.Rope(64)(kit.put(x), offsets=1, norm=ropekit.Norm(kit.put(weight), eps=1e-6))
+    assert_right(kit.get(found), rotate_at(normalise(x, weight, eps=1e-6), [1, 2]), share=2e-6)
+
+
+def autograd_of_separate_steps(torch, x, weight, out_grad, window):
+    x, weight, out_grad = (torch.tensor(reference.wide(a)) for a in (x, weight, out_grad))
+    x.requires_grad_(), weight.requires_grad_()
+    dims = (-1,) if len(weight) == x.shape[-1] else (-2, -1)
+    y = x * torch.rsqrt(x.square().mean(dims, keepdim=True) + 1e-2)
+    y = y * (weight.view(-1, x.shape[-1]) + 0.5)
+    # Each token's rotation is the matrix that the reference makes of the identity.
+    basis = np.broadcast_to(np.eye(x.shape[-1]), (len(x), x.shape[-1], x.shape[-1]))
+    y = y @ torch.tensor(rotate_at(basis, np.arange(len(x)) + 3, **window).value)
+    return [grad.numpy() for grad in torch.autograd.grad(y, (x, weight), out_grad)]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("across_heads", [False, True])
+@pytest.mark.parametrize("pairing", PAIRINGS)
+def test_the_backward_pass_matches_autograd_and_repeats_its_bits(kit, dtype, across_heads, pairing):
+    window = {"pairing": pairing, "rotary_dim": 32, "rotary_offset": 8}
+    inputs = [noise((90, heads, 48), dtype) for heads in (5, 2)]
+    out_grads = [noise(x.shape, dtype, seed=1) for x in inputs]
+    weights = [weight_for(x, across_heads, dtype) for x in inputs]
+    arguments = (
+        ropekit.Rope(48, **window),
+        *map(kit.put, inputs),
+        (None, None, 3, None, None),
+        ropekit.Norm(*map(kit.put, weights), eps=1e-2, weight_offset=0.5),
+        *map(kit.put, out_grads),
+    )
+    found = [kit.get(grad) for grad in _direct.norm_backward(*arguments)]
+    for grad, again in zip(found, _direct.norm_backward(*arguments), strict=True):
+        assert_same_bits(kit.get(again), grad)
+    for i in (0, 1):
+        wanted = autograd_of_separate_steps(kit.module, inputs[i], weights[i], out_grads[i], window)
+        for grad, exact in zip(found[i::2], wanted, strict=True):
+            assert_right(grad, reference.Exact(exact, np.abs(exact).max()))

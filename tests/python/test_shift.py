@@ -1,0 +1,61 @@
+"""Rope.shift."""
+
+import numpy as np
+import pytest
+import reference
+from kits import noise
+from reference import DTYPES, PAIRINGS, assert_right, passing, rotate_at
+
+import ropekit
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("delta", [-300, [5, 10**9, 0, -77]])
+def test_only_the_window_of_the_given_slots_moves(kit, dtype, delta):
+    before, slots = noise((3, 4, 2, 48), dtype), np.array([9, -1, 2, 4])
+    cache = kit.put(before)
+    given = delta if isinstance(delta, int) else kit.put(delta)
+    assert ropekit.Rope(48, rotary_dim=32).shift(cache, kit.put(slots), given) is None
+    rows, deltas = before.reshape(12, 2, 48), np.zeros(12, "int64")
+    deltas[slots[slots >= 0]] = np.broadcast_to(delta, 4)[slots >= 0]
+    exact = passing(rotate_at(rows, deltas, rotary_dim=32), rows, ~np.isin(np.arange(12), slots))
+    assert_right(kit.get(cache).reshape(rows.shape), exact)
+
+
+@pytest.mark.parametrize("pairing", PAIRINGS)
+def test_a_shifted_key_is_the_key_of_the_new_position_with_one_amplitude(kit, pairing):
+    scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
+    rope = ropekit.Rope(32, scaling=scaling, pairing=pairing)
+    q, k = noise((2, 4, 2, 32))
+    cache, slots = kit.put(np.zeros((1, 4, 2, 32), "float32")), kit.put(np.arange(4))
+    rope(kit.put(q), kit.put(k), offsets=5000, store=ropekit.Store(cache, slots))
+    rope.shift(cache, slots, -4990)
+    tables = np.multiply(
+        reference.cos_sin(np.arange(10, 14), rope.frequencies()), rope.attention_factor
+    )
+    assert_right(kit.get(cache)[0], reference.rotate(k, *tables, pairing=pairing), share=2e-6)
+
+
+@pytest.mark.parametrize(
+    ("rope", "dtype", "delta", "error", "words"),
+    [
+        (ropekit.Rope.axial((4, 4)), "float32", 1, ValueError, "shift .* axes"),
+        (ropekit.Rope(8), "float8_e4m3fn", 1, TypeError, "k_cache must be .* float8_e4m3fn"),
+        (ropekit.Rope(16), "float32", 1, ValueError, "k_cache .* 16, but got 8"),
+        (ropekit.Rope(8), "float32", 1.5, TypeError, "delta must be an int.*float"),
+        (ropekit.Rope(8), "float32", None, TypeError, "delta must be an int.*None"),
+        (ropekit.Rope(8), "float32", np.arange(3), ValueError, r"delta must .*\[2\].*\[3\]"),
+        (
+            ropekit.Rope(8, scaling={"type": "dynamic", "factor": 2, "max_position_embeddings": 8}),
+            "float32",
+            1,
+            ValueError,
+            "seq_len",
+        ),
+    ],
+)
+def test_a_refused_shift_changes_nothing(rope, dtype, delta, error, words):
+    cache = noise((2, 2, 1, 8), dtype)
+    with pytest.raises(error, match=words):
+        rope.shift(cache, np.arange(2), delta)
+    reference.assert_same_bits(cache, noise((2, 2, 1, 8), dtype))
