@@ -215,6 +215,16 @@ void* current_stream(nb::handle array, int32_t device) {
   return PyLong_AsVoidPtr(address.ptr());
 }
 
+// The stack level of the first frame outside the package. Its depth depends on the call's route.
+Py_ssize_t level_of_caller() {
+  Py_ssize_t level = 1;
+  for (nb::object frame = nb::module_::import_("sys").attr("_getframe")(); !frame.is_none();
+       frame = frame.attr("f_back"), ++level) {
+    if (!text_of(frame.attr("f_globals").attr("get")("__name__")).starts_with("ropekit.")) break;
+  }
+  return level;
+}
+
 }  // namespace
 
 Tensor view_of(nb::handle array, const char* name, Use use) {
@@ -227,7 +237,7 @@ Tensor view_of(nb::handle array, const char* name, Use use) {
 Stream stream_of(nb::handle array, Device device) {
   if (device.type == ROPEKIT_CPU) return {};
   if (cuda::has_unannounced_fault(device.index) &&
-      PyErr_WarnFormat(PyExc_RuntimeWarning, 3,
+      PyErr_WarnFormat(PyExc_RuntimeWarning, level_of_caller(),
                        "an earlier ropekit call on cuda:%d met a bad position, slot or cu_seqlens; "
                        "ropekit.check() raises the error",
                        device.index) != 0) {
