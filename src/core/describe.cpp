@@ -175,6 +175,8 @@ void describe_shift(const Angles& angles, const ropekit_shift& shift, Job& job) 
   add_window(problem, window, false);
 
   add_positions(draft, ropekit_call{.offset = shift.delta}, 0, kIndexTypes);
+  problem.positions.plain = given(shift.deltas);
+  problem.positions.ignores_index = !given(shift.deltas);
   if (given(shift.deltas)) {
     accesses.reads(shift.deltas, "delta", kIndexTypes);
     problem.positions.given = {

@@ -109,8 +109,8 @@ void check_implied_rows(const Draft& draft) {
   if (positions.given.data != nullptr || !positions.plain || problem.tokens.count == 0) return;
   const auto check = [&](int64_t index) {
     const int64_t step = problem.tokens.batch_is_inner ? draft.layout.batch() : 1;
-    locate(problem, nullptr, static_cast<uint32_t>(index * step),
-           [](const Fault& fault) { raise(fault); });
+    find_position(problem, static_cast<uint32_t>(index * step),
+                  [](const Fault& fault) { raise(fault); });
   };
   check(0);
   check(draft.layout.length() - 1);
@@ -146,6 +146,7 @@ void add_window(Problem& problem, const ropekit_window& window, bool adjoint) {
                     .block_pairs = Divider::by(window.rotary_dim / 2 / window.blocks),
                     .reads_adjacent = adjoint ? output_adjacent : input_adjacent,
                     .writes_adjacent = adjoint ? input_adjacent : output_adjacent,
+                    .has_blocks = window.blocks > 1,
                     .adjoint = adjoint};
   for (const uint32_t index : {kQ, kK}) {
     Operand& operand = problem.operands[index];

@@ -16,6 +16,12 @@ enum class Float8E5M2 : uint8_t {};
 template <class T>
 using RealFor = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
+template <class T>
+inline constexpr int32_t kDtypeOf = std::is_same_v<T, BFloat16>  ? ROPEKIT_BFLOAT16
+                                    : std::is_same_v<T, Float16> ? ROPEKIT_FLOAT16
+                                    : std::is_same_v<T, float>   ? ROPEKIT_FLOAT32
+                                                                 : ROPEKIT_FLOAT64;
+
 // Calls body(T{}) for the data type T that `dtype` names.
 template <class Body>
 ROPEKIT_INLINE auto with_data_type(int32_t dtype, const Body& body) {
@@ -119,6 +125,13 @@ ROPEKIT_INLINE Real read_real(const void* data, int32_t dtype, int64_t index) {
 template <class Real>
 ROPEKIT_INLINE void write_real(void* data, int32_t dtype, int64_t index, Real value) {
   with_data_type(dtype, [&]<class T>(T) { static_cast<T*>(data)[index] = narrow<T>(value); });
+}
+
+// Four aligned bytes of a value of any type.
+ROPEKIT_INLINE uint32_t read_word(const void* address) {
+  uint32_t word;
+  memcpy(&word, __builtin_assume_aligned(address, sizeof word), sizeof word);
+  return word;
 }
 
 ROPEKIT_INLINE int64_t read_integer(const void* data, int32_t dtype, int64_t index) {

@@ -46,19 +46,24 @@ ROPEKIT_INLINE uint32_t phase_at(int64_t position, uint64_t turns_per_position) 
   return static_cast<uint32_t>(static_cast<uint64_t>(position) * turns_per_position >> 32);
 }
 
+// Fused on a GPU, where it shortens a one-token call. Not every x86 CPU can fuse.
+ROPEKIT_INLINE float multiply_add(float a, float b, float c) {
+  return kOnDevice ? std::fma(a, b, c) : a * b + c;
+}
+
 // `phase` counts 2^-32 turns. Its top bits pick the nearest axis, which leaves an eighth of a turn
-// for Taylor's series. Unlike a library's sine, this has the same bits on every back end.
+// for Taylor's series.
 ROPEKIT_INLINE Turn<float> turn_by_phase(uint32_t phase) {
   constexpr auto kRadiansPerStep = static_cast<float>(6.283185307179586 / 0x1p32);
   const uint32_t quadrant = (phase + (1U << 29)) >> 30;
   const float x =
       static_cast<float>(static_cast<int32_t>(phase - (quadrant << 30))) * kRadiansPerStep;
   const float x2 = x * x;
-  const float x4 = x2 * x2;
-  const float sin =
-      x + x * x2 * ((-1.F / 6 + x2 * (1.F / 120)) + x4 * (-1.F / 5040 + x2 * (1.F / 362880)));
-  const float cos = 1 + x2 * (-0.5F + x2 * ((1.F / 24 + x2 * (-1.F / 720)) +
-                                            x4 * (1.F / 40320 + x2 * (-1.F / 3628800))));
+  const auto cubic = [&](float c0, float c1, float c2, float c3) {
+    return multiply_add(multiply_add(multiply_add(c3, x2, c2), x2, c1), x2, c0);
+  };
+  const float sin = multiply_add(x * x2, cubic(-1.F / 6, 1.F / 120, -1.F / 5040, 1.F / 362880), x);
+  const float cos = multiply_add(x2, cubic(-1.F / 2, 1.F / 24, -1.F / 720, 1.F / 40320), 1);
   const bool odd = (quadrant & 1) != 0;
   const auto negated_if_second_half = [](float value, uint32_t quarter) {
     return bit_cast<float>(bit_cast<uint32_t>(value) ^ (quarter >> 1 << 31));
@@ -100,8 +105,8 @@ ROPEKIT_INLINE Turn<Real> turn_at_rate(const Problem& problem, const Place& plac
   constexpr bool kFloat64 = std::is_same_v<Real, double>;
   if constexpr (!kFloat64) {
     if (!rates_are_radians(kFloat64, positions)) {
-      return amplified(turn_by_phase(phase_at(whole_position(positions, place, axis), rate)),
-                       problem.amplitude);
+      const int64_t position = axis == 0 ? place.rows[0] : whole_position(positions, place, axis);
+      return amplified(turn_by_phase(phase_at(position, rate)), problem.amplitude);
     }
   }
   return amplified(
@@ -118,9 +123,10 @@ struct TableCell {
 
 ROPEKIT_INLINE TableCell table_cell(const Problem& problem, const Place& place, uint32_t pair) {
   const Tables& tables = problem.tables;
-  const uint32_t block = problem.window.block_pairs.quotient(pair);
+  const Divider& block_pairs = problem.window.block_pairs;
+  const uint32_t block = problem.window.has_blocks ? block_pairs.quotient(pair) : 0;
   const uint32_t column =
-      block * tables.block_step + problem.window.block_pairs.remainder(pair) * tables.pair_step;
+      block * tables.block_step + (pair - block * block_pairs.divisor) * tables.pair_step;
   const uint32_t axis = tables.one_per_block ? block : 0;
   const int64_t row = axis == 0 ? place.rows[0] : place.rows[1];
   const auto index = [&](const Table& table) {

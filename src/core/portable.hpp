@@ -22,6 +22,12 @@
 
 namespace ropekit::core {
 
+#if defined(__CUDA_ARCH__)
+inline constexpr bool kOnDevice = true;
+#else
+inline constexpr bool kOnDevice = false;
+#endif
+
 template <class To, class From>
 ROPEKIT_INLINE To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));
@@ -38,6 +44,17 @@ ROPEKIT_INLINE constexpr T least(T a, T b) {
 template <class T>
 ROPEKIT_INLINE constexpr T ceil_div(T a, T b) {
   return (a + b - 1) / b;
+}
+
+// Hides from the device compiler where a value came from, so that it is not computed again in
+// another form or at a later place.
+template <class T>
+ROPEKIT_INLINE T opaque(T value) {
+#if defined(__CUDA_ARCH__)
+  if constexpr (sizeof value == 4) asm("" : "+r"(value));
+  if constexpr (sizeof value == 8) asm("" : "+l"(value));
+#endif
+  return value;
 }
 
 // Keeps a rare branch out of the straight path, which a one-token launch fetches from cold caches.

@@ -2,6 +2,8 @@
 // the index tensors hold, nothing here reads outside them.
 #pragma once
 
+#include <bit>
+
 #include "core/fault.hpp"
 #include "core/problem.hpp"
 
@@ -19,7 +21,7 @@ struct Place {
   uint32_t sequence;
   uint32_t index;  // in its sequence
   int64_t offset;
-  int64_t rows[2];  // of the tables, for each axis
+  int64_t rows[2];  // the whole positions on the first axis and, for a second table, the second
   int64_t slot;     // negative: nothing is cached
 };
 
@@ -54,8 +56,17 @@ ROPEKIT_INLINE double real_position(const Positions& positions, const Place& pla
   return position + static_cast<double>(place.offset);
 }
 
+// The low word of an entry of cu_seqlens, which is all of a valid one. It is one load in either
+// type.
+ROPEKIT_INLINE int32_t short_boundary(const Positions& positions, uint32_t index) {
+  static_assert(std::endian::native == std::endian::little);
+  const Indices& boundaries = positions.boundaries;
+  const int64_t step = boundaries.strides.outer * (boundaries.dtype == ROPEKIT_INT64 ? 8 : 4);
+  return static_cast<int32_t>(read_word(static_cast<const char*>(boundaries.data) + index * step));
+}
+
 ROPEKIT_INLINE bool is_past_last_sequence(const Positions& positions, uint32_t number) {
-  return number >= positions.boundaries.of_sequence(positions.sequence_count);
+  return static_cast<int32_t>(number) >= short_boundary(positions, positions.sequence_count);
 }
 
 template <class Report>
@@ -71,36 +82,28 @@ ROPEKIT_INLINE void check_boundary(const Problem& problem, uint32_t index, const
 namespace lookup {
 
 // Bisects cu_seqlens, so the time follows the token count alone, however uneven the sequences are.
-ROPEKIT_INLINE void find_sequence(const Problem& problem, uint32_t number, Place& place) {
-  const Positions& positions = problem.positions;
+ROPEKIT_INLINE uint32_t last_sequence_up_to(const Positions& positions, uint32_t number) {
   uint32_t first = 0;
   ROPEKIT_NO_UNROLL
   for (uint32_t count = positions.sequence_count; count > 1; count -= count / 2) {
-    if (positions.boundaries.of_sequence(first + count / 2) <= number) first += count / 2;
+    const uint32_t middle = first + count / 2;
+    if (short_boundary(positions, middle) <= static_cast<int32_t>(number)) first = middle;
   }
-  if (is_past_last_sequence(positions, number) || positions.sequence_count == 0) {
-    place.fate = positions.tokens_end_early ? Fate::skip : Fate::pass;
-    return;
-  }
-  const int64_t start = positions.boundaries.of_sequence(first);
-  const int64_t end = positions.boundaries.of_sequence(first + 1);
-  // Tokens of a malformed sequence pass through. check_boundary reports the cause.
-  if (start < 0 || start > number || end > problem.tokens.count) place.fate = Fate::pass;
-  place.sequence = first;
-  place.index = number - static_cast<uint32_t>(start);
+  return first;
 }
 
-template <class Report>
-ROPEKIT_INLINE void find_slot(const Stages& stages, uint32_t number, Place& place,
-                              const Report& report) {
-  const int64_t slot = stages.slots.at(place.token);
-  const bool past_end = slot >= stages.slot_count;
-  if (rarely(past_end)) report(Fault{Fault::Kind::slot, number, slot, stages.slot_count});
-  place.slot = past_end ? -1 : slot;
-  if (slot < 0) place.fate = Fate::pass;
-  if (stages.data_is_paged) {
-    if (place.slot < 0) place.fate = Fate::skip;
-    place.index = 0;  // a shift turns every key by its delta alone
+ROPEKIT_INLINE void find_sequence(const Problem& problem, uint32_t number, Place& place) {
+  const Positions& positions = problem.positions;
+  const uint32_t sequence = last_sequence_up_to(positions, number);
+  const int64_t start = positions.boundaries.of_sequence(sequence);
+  const int64_t end =
+      positions.boundaries.of_sequence(least(sequence + 1, positions.sequence_count));
+  place.sequence = sequence;
+  place.index = number - static_cast<uint32_t>(start);
+  // Padding passes through, and so does a malformed sequence, which check_boundary reports.
+  if (start < 0 || start > number || end <= number || end > problem.tokens.count) {
+    const bool absent = positions.tokens_end_early && is_past_last_sequence(positions, number);
+    place.fate = absent ? Fate::skip : Fate::pass;
   }
 }
 
@@ -138,11 +141,10 @@ ROPEKIT_INLINE void find_row(const Problem& problem, uint32_t number, uint32_t a
 
 }  // namespace lookup
 
-// Finds the place of token `number`, and calls report(Fault) for what is wrong with it. `stages` is
-// null in a plain kernel.
-template <class Report>
-ROPEKIT_INLINE Place locate(const Problem& problem, const Stages* stages, uint32_t number,
-                            const Report& report) {
+// Finds the sequence and position of token `number`, and calls report(Fault) if that is bad.
+// kPlain promises that positions.plain holds.
+template <bool kPlain = false, class Report>
+ROPEKIT_INLINE Place find_position(const Problem& problem, uint32_t number, const Report& report) {
   const Positions& positions = problem.positions;
   const Token token = problem.tokens.at(number);
   const bool swapped = problem.tokens.batch_is_inner;
@@ -153,22 +155,53 @@ ROPEKIT_INLINE Place locate(const Problem& problem, const Stages* stages, uint32
               .offset = positions.offset,
               .rows = {0, 0},
               .slot = -1};
-  const auto rotates = [&] { return place.fate == Fate::rotate; };
-
-  if (rarely(!positions.plain) && positions.boundaries.data != nullptr) {
-    lookup::find_sequence(problem, number, place);
-  }
-  if (stages != nullptr && stages->slots.data != nullptr && rotates()) {
-    lookup::find_slot(*stages, number, place, report);
-  }
-  if (rarely(!positions.plain) && rotates()) {
+  if (!kPlain && rarely(!positions.plain)) {
+    if (positions.ignores_index) place.index = 0;
+    if (positions.boundaries.data != nullptr) lookup::find_sequence(problem, number, place);
+    if (place.fate != Fate::rotate) return place;
     if (positions.offsets.data != nullptr) lookup::add_offsets(positions, place);
     if (positions.fractional) lookup::check_finite(positions, number, place, report);
   }
-  if (problem.source != Source::frequencies && rotates()) {
+  if (problem.source != Source::frequencies) {
     lookup::find_row(problem, number, 0, place, report);
     if (rarely(problem.tables.one_per_block)) lookup::find_row(problem, number, 1, place, report);
+  } else if (!positions.fractional) {
+    place.rows[0] = whole_position(positions, place, 0);
   }
+  return place;
+}
+
+// The position of such a token is never an error.
+ROPEKIT_INLINE bool has_padding_slot(const Stages& stages, Token token) {
+  return stages.slots.data != nullptr && stages.slots.at(token) < 0;
+}
+
+// Returns `slot` if the token is to be cached there, and otherwise -1. Settles the token's fate.
+template <class Report>
+ROPEKIT_INLINE int64_t usable_slot(const Stages& stages, uint32_t number, int64_t slot, Fate& fate,
+                                   const Report& report) {
+  if (!rarely(fate != Fate::rotate ||
+              static_cast<uint64_t>(slot) >= static_cast<uint64_t>(stages.slot_count))) {
+    return slot;
+  }
+  if (fate == Fate::rotate && slot >= 0) {
+    report(Fault{Fault::Kind::slot, number, slot, stages.slot_count});
+  }
+  if (slot < 0) fate = Fate::pass;
+  if (stages.data_is_paged) fate = Fate::skip;
+  return -1;
+}
+
+// The position and the slot together. A GPU finds them on different threads.
+template <class Report>
+ROPEKIT_INLINE Place locate(const Problem& problem, const Stages* stages, uint32_t number,
+                            const Report& report) {
+  if (stages == nullptr || stages->slots.data == nullptr)
+    return find_position(problem, number, report);
+  Place place = find_position(problem, number, [&](const Fault& fault) {
+    if (!has_padding_slot(*stages, problem.tokens.at(number))) report(fault);
+  });
+  place.slot = usable_slot(*stages, number, stages->slots.at(place.token), place.fate, report);
   return place;
 }
 

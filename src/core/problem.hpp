@@ -66,14 +66,15 @@ struct Indices {
 };
 
 struct Positions {
+  bool plain;             // none of the next three, and neither offsets nor boundaries
+  bool fractional;        // `given` holds floats
+  bool tokens_end_early;  // ROPEKIT_TOKENS_END_AT_CU_SEQLENS
+  bool ignores_index;     // a shift: every token starts from 0
+  bool on_grid;           // a token's index is cut into a row and a column
   Indices given;
   int64_t offset;
   int64_t axis_stride;
-  int32_t axis_count;     // at least 1
-  bool fractional;        // `given` holds floats
-  bool tokens_end_early;  // ROPEKIT_TOKENS_END_AT_CU_SEQLENS
-  bool on_grid;           // a token's index is cut into a row and a column
-  bool plain;             // not fractional, and with neither offsets nor boundaries
+  int32_t axis_count;  // at least 1
   Divider grid_width;
   Indices offsets;     // per token beside `given`, else per sequence
   Indices boundaries;  // cu_seqlens
@@ -85,6 +86,7 @@ struct Window {
   Divider block_pairs;
   bool reads_adjacent;  // partners are neighbours in the input; else half a block apart
   bool writes_adjacent;
+  bool has_blocks;  // more than one
   bool adjoint;
   bool eager;
 };

@@ -22,10 +22,11 @@ struct SlopeSums {
   ROPEKIT_INLINE void operator+=(const SlopeSums& other) { *this = *this + other; }
 };
 
-template <class T, int kWidth>
+template <class T, int kWidth, class Kind>
 struct NormBackwardKernel {
   using Parameters = BackwardParameters;
   using Real = core::RealFor<T>;
+  using Call = CallView<T, Kind, Parameters>;
   using Data = Share<T, kWidth>;
   using Sum = SlopeSums<Real>;
   static constexpr uint32_t kMostThreads = kBackwardThreads;
@@ -44,18 +45,19 @@ struct NormBackwardKernel {
   // A block that holds a whole root sums and writes in one visit, and keeps its weight gradients in
   // registers throughout. Any other makes two rounds of its steps, and adds them to the workspace.
   template <class Block>
-  ROPEKIT_INLINE static void run(const Parameters& call, Block& block) {
+  ROPEKIT_INLINE static void run(const Parameters& parameters, Block& block) {
+    const Call call(parameters);
     const Tiling& tiling = call.tiling;
     const bool stepping = tiling.unit_steps * tiling.row_steps > 1;
     // Rows are stepped through only where each operand has blocks of its own.
-    const bool in_k = block.index().y > 0 || call.problem.operands[core::kQ].heads == 0;
-    const bool root_spans_rows = call.stages.norms[in_k ? core::kK : core::kQ].across_heads;
+    const bool in_k = block.index().y > 0 || call.operand(core::kQ).heads == 0;
+    const bool root_spans_rows = call.norm(in_k ? core::kK : core::kQ).across_heads;
     block.last_phase([&](const Where& where, Registers& own) {
       block.wait_for_earlier_kernels();
-      check_boundaries_once(call, where);
+      check_boundaries(call, where);
       Step step;
       do {
-        own.seat = find_seat<kWidth, true>(call, where, step);
+        own.seat = find_seat<kWidth>(call, where, step);
         flush_weight_grad(call, where, own, Flush::clear);
       } while (step.advance(tiling));
     });
@@ -99,22 +101,26 @@ struct NormBackwardKernel {
   };
 
   template <class Block>
-  ROPEKIT_INLINE static void visit(const Parameters& call, Block& block, uint32_t first,
-                                   const Walk& walk, bool stepping) {
+  ROPEKIT_INLINE static void visit(const Call& call, Block& block, uint32_t first, const Walk& walk,
+                                   bool stepping) {
     block.phase([&](const Where& where, Registers& own) {
-      if (stepping) own.seat = find_seat<kWidth, true>(call, where, walk.step);
+      if (stepping) own.seat = find_seat<kWidth>(call, where, walk.step);
       load(call, first + where.thread.z, own);
-      share_coefficients<Real, kWidth, true>(call, where, first + where.thread.z, own.seat.unit);
+      const uint32_t number = first + where.thread.z;
+      if (where.thread.y < kWidth && number < call.problem.tokens.count) {
+        PairFinder<kWidth, Call>(call, where, own.seat.unit).share(number);
+      }
     });
     block.phase([&](const Where& where, Registers& own) {
       turn_back(call, where, first + where.thread.z, own);
       if (!walk.summing) return;
       if (walk.starts_root()) own.sum = {};
       if (own.live) add_sums(call, own);
-      Sums<Sum>(call, where).post(0, own.sum);
+      Sums<Sum>(call.tiling, where).post(0, own.sum);
     });
     if (call.tiling.sums_across_heads && walk.summing) {
-      block.phase([&](const Where& where, Registers&) { Sums<Sum>(call, where).add_rows(); });
+      block.phase(
+          [&](const Where& where, Registers&) { Sums<Sum>(call.tiling, where).add_rows(); });
     }
     if (!walk.writing) return;
     block.last_phase([&](const Where& where, Registers& own) {
@@ -123,49 +129,48 @@ struct NormBackwardKernel {
     });
   }
 
-  ROPEKIT_INLINE static void load(const Parameters& call, uint32_t number, Registers& own) {
+  ROPEKIT_INLINE static void load(const Call& call, uint32_t number, Registers& own) {
     const Seat& seat = own.seat;
-    own.live = seat.heads != 0 && number < call.problem.tokens.count;
+    own.live = seat.heads > 0 && number < call.problem.tokens.count;
     if (!own.live) return;
     const core::Token token = call.problem.tokens.at(number);
-    const core::Heads& grad = call.problem.operands[seat.operand].in;
-    const core::Heads& input = call.backward.operands[seat.operand].input;
+    const core::Heads grad = call.operand(seat.operand).in;
+    const core::Heads input = Call::see(call.raw.backward.operands[seat.operand].input);
     own.result_grad = Data::load(grad.row<T>(token, seat.first_head), grad.channel, seat.in);
     own.input = Data::load(input.row<T>(token, seat.first_head), input.channel, seat.out);
   }
 
-  ROPEKIT_INLINE static void turn_back(const Parameters& call, const Where& where, uint32_t number,
+  ROPEKIT_INLINE static void turn_back(const Call& call, const Where& where, uint32_t number,
                                        Registers& own) {
     if (!own.live) return;
     const Seat& seat = own.seat;
-    if (core::rarely(verdict_of(call, where).fate != core::Fate::rotate)) {
-      const core::Heads& out = call.problem.operands[seat.operand].out;
+    if (core::rarely(SharedUnit<kWidth, Call>::of(where).fate != core::Fate::rotate)) {
+      const core::Heads out = call.operand(seat.operand).out;
       own.result_grad.store(out.row<T>(call.problem.tokens.at(number), seat.first_head),
                             out.channel, seat.in);
       own.live = false;
       return;
     }
     own.result_grad.unpack(own.norm_grad);
-    if (seat.turns) turn_unit<T, kWidth>(call.problem.window, where, own.norm_grad);
+    if (seat.turns) turn_unit<T, kWidth>(call, where, own.norm_grad);
   }
 
-  ROPEKIT_INLINE static void add_sums(const Parameters& call, Registers& own) {
+  ROPEKIT_INLINE static void add_sums(const Call& call, Registers& own) {
     Real inputs[2 * kWidth];
     Real weights[2 * kWidth];
     own.input.unpack(inputs);
-    load_weights<kWidth>(call.stages.norms[own.seat.operand], own.seat.first_head, own.seat.out,
-                         weights);
+    load_weights<kWidth>(call.norm(own.seat.operand), own.seat.first_head, own.seat.out, weights);
     ROPEKIT_UNROLL
     for (int i = 0; i < 2 * kWidth; ++i) {
       own.sum += {inputs[i] * inputs[i], own.norm_grad[i] * weights[i] * inputs[i]};
     }
   }
 
-  ROPEKIT_INLINE static void write_grads(const Parameters& call, const Where& where,
-                                         uint32_t number, Registers& own) {
+  ROPEKIT_INLINE static void write_grads(const Call& call, const Where& where, uint32_t number,
+                                         Registers& own) {
     const Seat& seat = own.seat;
-    const core::Norm& norm = call.stages.norms[seat.operand];
-    const Sum total = Sums<Sum>(call, where).total(norm, 0);
+    const core::Norm& norm = call.norm(seat.operand);
+    const Sum total = Sums<Sum>(call.tiling, where).total(norm, 0);
     const auto slope = core::NormSlope<Real>::of(norm, total.squares, total.alignment);
     Real values[2 * kWidth];
     Real weights[2 * kWidth];
@@ -176,21 +181,21 @@ struct NormBackwardKernel {
       own.weight_grad[i] += slope.weight_grad(values[i], own.norm_grad[i]);
       values[i] = slope.input_grad(values[i], own.norm_grad[i], weights[i]);
     }
-    const core::Heads& out = call.problem.operands[seat.operand].out;
+    const core::Heads out = call.operand(seat.operand).out;
     Data::pack(values).store(out.row<T>(call.problem.tokens.at(number), seat.first_head),
                              out.channel, seat.out);
   }
 
   // No other thread touches these columns of this row, so the sum needs no atomics.
-  ROPEKIT_INLINE static void flush_weight_grad(const Parameters& call, const Where& where,
-                                               Registers& own, Flush flush) {
+  ROPEKIT_INLINE static void flush_weight_grad(const Call& call, const Where& where, Registers& own,
+                                               Flush flush) {
     const Seat& seat = own.seat;
-    if (seat.heads != 0) {
-      const core::NormBackward& backward = call.backward;
+    if (seat.heads > 0) {
+      const core::NormBackward& backward = call.raw.backward;
       const uint32_t row = where.block.x * where.block_size.z + where.thread.z;
       Real* columns = static_cast<Real*>(backward.workspace) + row * backward.workspace_columns +
                       backward.operands[seat.operand].first_column +
-                      int64_t{seat.first_head} * call.problem.operands[seat.operand].head_size;
+                      int64_t{seat.first_head} * call.operand(seat.operand).head_size;
       Real sums[2 * kWidth] = {};
       if (flush == Flush::add) {
         Share<Real, kWidth>::load(columns, 1, seat.out).unpack(sums);

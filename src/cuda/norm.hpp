@@ -10,9 +10,9 @@ namespace ropekit::cuda {
 template <class Sum>
 class Sums {
  public:
-  ROPEKIT_INLINE Sums(const Parameters& call, const Where& where)
+  ROPEKIT_INLINE Sums(const Tiling& tiling, const Where& where)
       : where_(where),
-        tiling_(call.tiling),
+        tiling_(tiling),
         row_(where.thread.z * where.block_size.y + where.thread.y) {}
 
   ROPEKIT_INLINE void post(uint32_t head, Sum sum) const { posts(head)[where_.thread.x] = sum; }

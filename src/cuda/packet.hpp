@@ -74,12 +74,21 @@ struct ROPEKIT_MAY_ALIAS alignas(core::least<size_t>(sizeof(T) * kWidth, kWidest
   }
 };
 
-// Two channels of a head, each the start of a packet. kAbsent stands for no packet.
+// Where in a head a thread's packets start, in channels.
 struct Spots {
-  static constexpr int32_t kAbsent = -1;
-  int32_t first;
-  int32_t second;
+  uint32_t first;
+  uint32_t gap;  // to the second
+  bool has_second;
+
+  // For a pointer that is already at the first packet.
+  [[nodiscard]] ROPEKIT_INLINE Spots from_first() const { return {0, gap, has_second}; }
 };
+
+// Only single elements are ever strided.
+template <int kWidth, class T>
+ROPEKIT_INLINE T* at_channel(T* head, int64_t channel_stride, uint32_t channel) {
+  return kWidth == 1 ? head + channel * channel_stride : head + channel;
+}
 
 // A thread's share of one head. An absent packet reads as zeros.
 template <class T, int kWidth>
@@ -88,14 +97,16 @@ struct Share {
   Piece first;
   Piece second;
 
-  ROPEKIT_INLINE static Share load(const T* head, int64_t channel_stride, Spots spots) {
-    Share share{*piece(head, channel_stride, spots.first), {}};
-    if (spots.second != Spots::kAbsent) share.second = *piece(head, channel_stride, spots.second);
+  ROPEKIT_INLINE static Share load(const T* head, int64_t stride, Spots spots) {
+    const T* from = at_channel<kWidth>(head, stride, spots.first);
+    Share share{*piece(from), {}};
+    if (spots.has_second) share.second = *piece(at_channel<kWidth>(from, stride, spots.gap));
     return share;
   }
-  ROPEKIT_INLINE void store(T* head, int64_t channel_stride, Spots spots) const {
-    *piece(head, channel_stride, spots.first) = first;
-    if (spots.second != Spots::kAbsent) *piece(head, channel_stride, spots.second) = second;
+  ROPEKIT_INLINE void store(T* head, int64_t stride, Spots spots) const {
+    T* to = at_channel<kWidth>(head, stride, spots.first);
+    *piece(to) = first;
+    if (spots.has_second) *piece(at_channel<kWidth>(to, stride, spots.gap)) = second;
   }
 
   template <class Real>
@@ -109,10 +120,8 @@ struct Share {
   }
 
  private:
-  // Only single elements are ever strided.
   template <class Element>
-  ROPEKIT_INLINE static auto* piece(Element* head, int64_t channel_stride, int32_t channel) {
-    Element* address = head + (kWidth == 1 ? channel * channel_stride : channel);
+  ROPEKIT_INLINE static auto* piece(Element* address) {
 #if defined(__CUDA_ARCH__)
     __builtin_assume(__isGlobal(address));
 #endif

@@ -38,10 +38,10 @@ class WidthFinder {
     if (tensor.channel != 1) must_divide(1);
   }
 
-  // Packets of 16 bytes, 8 bytes or one element are compiled.
+  // Packets of 16 bytes, of one element, and of four 16-bit elements are compiled.
   [[nodiscard]] int width() const {
     const auto width = static_cast<int>(lengths_ & -lengths_);
-    return width * element_bytes_ >= 8 ? width : 1;
+    return width * element_bytes_ == kWidestAccess || width == 4 ? width : 1;
   }
 
  private:
@@ -49,15 +49,16 @@ class WidthFinder {
   uint64_t lengths_;  // the bitwise or of all that the width must divide
 };
 
-bool is_interleaved(const core::Window& window) {
-  return window.reads_adjacent && window.writes_adjacent;
+bool across_heads(const core::Job& job) {
+  return job.stages.norms[core::kQ].across_heads || job.stages.norms[core::kK].across_heads;
 }
 
 WidthFinder widths_of(const core::Job& job) {
   const core::Problem& problem = job.problem;
   const core::Window& window = problem.window;
   WidthFinder finder(problem.dtype);
-  finder.must_divide(is_interleaved(window) ? 2 * window.pairs : window.block_pairs.divisor);
+  const bool interleaved = window.reads_adjacent && window.writes_adjacent;
+  finder.must_divide(interleaved ? window.pairs : window.block_pairs.divisor);
   for (uint32_t index = 0; index < core::kOperandCount; ++index) {
     const core::Operand& operand = problem.operands[index];
     if (operand.heads == 0) continue;
@@ -79,15 +80,9 @@ struct UnitCounts {
 
 UnitCounts cut_heads(const core::Problem& problem, uint32_t width, Tiling& tiling) {
   const core::Window& window = problem.window;
-  const bool split_interleaved = is_interleaved(window) && width > 1 && knob("K_SPLIT", 1) != 0;
-  tiling.turning_units = ceil_div(window.pairs, width);
-  tiling.reads_split = split_interleaved || !window.reads_adjacent;
-  tiling.writes_split = split_interleaved || !window.writes_adjacent;
-  tiling.split_distance =
-      split_interleaved ? tiling.turning_units * width : window.block_pairs.divisor;
-  tiling.block_units = core::Divider::by(tiling.split_distance / width);
-  tiling.pair_step = split_interleaved ? width / 2 : width;
-  tiling.pair_jump = split_interleaved ? (tiling.split_distance - width) / 2 : 0;
+  tiling.turning_units = window.pairs / width;
+  tiling.block_units = core::Divider::by(window.block_pairs.divisor / width);
+  tiling.regular = tiling.turning_units <= kMostUnits;
 
   UnitCounts counts{1, 1};
   uint32_t most_heads = 0;
@@ -96,7 +91,8 @@ UnitCounts cut_heads(const core::Problem& problem, uint32_t width, Tiling& tilin
     if (operand.heads == 0) continue;
     const uint32_t others =
         operand.visits_whole_head ? (operand.head_size - operand.window_width) / width : 0;
-    tiling.operands[index].other_packets = others;
+    tiling.other_packets[index] = others;
+    tiling.regular &= others == (index == core::kV ? 2 * tiling.turning_units : 0);
     const uint32_t units =
         (operand.window_width > 0 ? tiling.turning_units : 0) + ceil_div(others, 2U);
     counts.most = std::max(counts.most, units);
@@ -116,6 +112,7 @@ struct BlockBudget {
   uint32_t wanted_threads;  // a block takes more tokens until it has about this many
   uint32_t most_threads;
   uint32_t sums_per_head;
+  bool has_finders = false;
 };
 
 void place_rows(const core::Job& job, uint32_t most_rows, Plan& plan) {
@@ -129,7 +126,7 @@ void place_rows(const core::Job& job, uint32_t most_rows, Plan& plan) {
     rows += rows_of(index);
     largest = std::max(largest, rows_of(index));
   }
-  uint32_t& height = plan.shape.block.y;
+  uint32_t& height = tiling.block_rows;
   height = even_part(tiling.sums_across_heads ? largest : rows, most_rows);
   tiling.row_steps = tiling.sums_across_heads ? ceil_div(largest, height) : 1;
 
@@ -137,9 +134,10 @@ void place_rows(const core::Job& job, uint32_t most_rows, Plan& plan) {
   const uint32_t block_rows = height * tiling.row_steps;
   uint32_t next_row = 0;
   for (uint32_t index = 0; index < core::kOperandCount; ++index) {
-    tiling.operands[index].first_row = next_row;
+    tiling.first_row[index] = next_row;
     next_row += tiling.sums_across_heads && rows_of(index) > 0 ? block_rows : rows_of(index);
   }
+  plan.shape.block.y = tiling.finder_rows + height;
   plan.shape.grid.y = ceil_div(next_row, block_rows);
 }
 
@@ -148,8 +146,7 @@ void place_shared_memory(const core::Job& job, uint32_t sums_per_head, Plan& pla
   const uint32_t real_bytes = job.problem.dtype == ROPEKIT_FLOAT64 ? 8 : 4;
   const uint32_t sum_bytes = sums_per_head * real_bytes * block.y * block.z;
   Tiling& tiling = plan.tiling;
-  tiling.verdicts_at = block.z * plan.width * block.x * 4 * real_bytes;
-  tiling.sums_at = tiling.verdicts_at + block.z * sizeof(Verdict);
+  tiling.sums_at = block.z * block.x * (plan.width * 4 * real_bytes + kWidestAccess);
   tiling.row_sums_at = tiling.sums_at + tiling.heads_per_thread * block.x * sum_bytes;
   plan.shape.shared_bytes = tiling.row_sums_at + sum_bytes;
 }
@@ -161,7 +158,8 @@ Plan make_plan(const core::Job& job, int width, const ChooseBudget& choose_budge
   const bool has_norm = norms[core::kQ].weight != nullptr || norms[core::kK].weight != nullptr;
   Plan plan{.width = width};
   Tiling& tiling = plan.tiling;
-  tiling.sums_across_heads = norms[core::kQ].across_heads || norms[core::kK].across_heads;
+  tiling.has_norm = has_norm;
+  tiling.sums_across_heads = across_heads(job);
   const UnitCounts units = cut_heads(problem, width, tiling);
   const BlockBudget budget = choose_budget(units);
   tiling.heads_per_thread = budget.heads_per_thread;
@@ -173,7 +171,11 @@ Plan make_plan(const core::Job& job, int width, const ChooseBudget& choose_budge
   tiling.unit_steps = has_norm ? unit_blocks : 1;
   grid.z = has_norm ? 1 : unit_blocks;
 
-  uint32_t most_rows = std::max(budget.most_threads / block.x, 1U);
+  const bool finders_fit = 2 * width * block.x <= kForwardThreads && tiling.unit_steps == 1;
+  tiling.finder_rows = budget.has_finders && finders_fit ? width : 0;
+  uint32_t most_rows =
+      std::clamp(budget.most_threads / block.x, 1U,
+                 std::max(budget.most_threads, kForwardThreads) / block.x - tiling.finder_rows);
   if (core::is_head_major(problem) && !tiling.sums_across_heads) {
     most_rows = std::min(most_rows, knob("K_HMROWS", 8));
   }
@@ -191,21 +193,21 @@ Plan make_plan(const core::Job& job, int width, const ChooseBudget& choose_budge
 Plan plan_rotation(const core::Job& job, const DeviceTraits& device) {
   const core::Problem& problem = job.problem;
   const int width = widths_of(job).width();
-  const bool across_heads =
-      job.stages.norms[core::kQ].across_heads || job.stages.norms[core::kK].across_heads;
   return make_plan(job, width, [&](const UnitCounts& units) {
     uint64_t heads = 0;
     for (const core::Operand& operand : problem.operands) heads += operand.heads;
     const uint64_t threads = heads * units.usual * problem.tokens.count;
-    const auto most_heads =
-        static_cast<uint32_t>(most_heads_per_thread(width * core::element_bytes(problem.dtype)));
+    const auto most_heads = static_cast<uint32_t>(
+        most_heads_per_thread(width * core::element_bytes(problem.dtype), problem.fused));
     // A call that cannot fill the GPU is bound by latency, so it is spread as thinly as possible.
-    const bool small = threads <= uint64_t{knob("K_SMALL", 256)} * device.multiprocessors;
-    if (small && !across_heads && heads <= 4096) {
-      return BlockBudget{knob("K_SH", 1), knob("K_SWANT", 128), knob("K_SMOST", 128), 1};
+    const bool small = threads <= uint64_t{knob("K_SMALL", 1024)} * device.multiprocessors;
+    if (small && !across_heads(job) && heads <= 4096) {
+      return BlockBudget{std::min(knob("K_SH", 1), most_heads), knob("K_SWANT", 128),
+                         knob("K_SMOST", 128), 1, knob("K_FIND", 1) != 0};
     }
-    return BlockBudget{std::min(knob("K_H", 4), most_heads), knob("K_WANT", 256),
-                       knob("K_MOST", kForwardThreads), 1};
+    return BlockBudget{
+        std::min(knob("K_H", width * core::element_bytes(problem.dtype) >= 16 ? 2 : 4), most_heads),
+        knob("K_WANT", 256), knob("K_MOST", kForwardThreads), 1};
   });
 }
 
@@ -213,8 +215,9 @@ Plan plan_norm_backward(const core::Job& job, const core::NormBackward& backward
                         const DeviceTraits& device) {
   WidthFinder finder = widths_of(job);
   for (const auto& operand : backward.operands) finder.must_suit(operand.input, job.problem.dtype);
-  Plan plan = make_plan(job, finder.width(), [](const UnitCounts&) {
-    return BlockBudget{1, 192, kBackwardThreads, 2};
+  Plan plan = make_plan(job, finder.width(), [&](const UnitCounts&) {
+    return BlockBudget{1, knob("K_BWANT", 192),
+                       across_heads(job) ? kBackwardThreads : knob("K_BMOST", 192), 2};
   });
 
   // The blocks are all resident at once. Each keeps its own rows of the workspace, and walks

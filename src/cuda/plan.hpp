@@ -13,6 +13,15 @@
 
 #include "core/positions.hpp"
 
+#ifndef K_HEADS
+#define K_HEADS 2
+#endif
+#ifndef K_BLOCKS
+#define K_BLOCKS 4
+#endif
+#ifndef K_FBLOCKS
+#define K_FBLOCKS 4
+#endif
 namespace ropekit::cuda {
 
 struct Dim3 {
@@ -33,49 +42,38 @@ struct DeviceTraits {
 
 // Launch bounds. They fix the registers of a thread, and so the bytes in flight on a
 // multiprocessor.
-inline constexpr uint32_t kForwardThreads = 512;
-inline constexpr uint32_t kForwardBlocks = 2;
+inline constexpr uint32_t kForwardThreads = 256;
 inline constexpr uint32_t kBackwardThreads = 384;
 inline constexpr uint32_t kBackwardBlocks = 2;
 
 // Narrow packets need more heads to keep as many bytes in flight.
-constexpr int most_heads_per_thread(size_t packet_bytes) { return packet_bytes >= 16 ? 2 : 4; }
+constexpr int most_heads_per_thread(size_t packet_bytes, bool fused) {
+  return packet_bytes >= 16 ? (fused ? 2 : K_HEADS) : 4;
+}
 
 struct Tiling {
   uint32_t turning_units;
   uint32_t heads_per_thread;
-
-  // A turning unit's packets are neighbours, or else `split_distance` apart inside a block of the
-  // window. Interleaved data is split too, so that each access of a warp is contiguous.
-  bool reads_split;
-  bool writes_split;
-  bool sums_across_heads;
-  uint32_t split_distance;
-  core::Divider block_units;
-  // Unit u turns the pairs u * pair_step + e, plus pair_jump for the second half of the e's.
-  uint32_t pair_step;
-  uint32_t pair_jump;
-
-  struct {
-    uint32_t first_row;
-    uint32_t other_packets;  // outside the window
-  } operands[core::kOperandCount];
+  uint32_t finder_rows;  // threads along y that only find coefficients
+  uint32_t block_rows;   // the others
+  uint32_t first_row[core::kOperandCount];
 
   // Byte offsets in shared memory, where the coefficients come first.
-  uint32_t verdicts_at;
   uint32_t sums_at;
   uint32_t row_sums_at;
+
+  bool has_norm;
+  bool sums_across_heads;
+  // Each thread along x has one whole unit of the window, or of a v that is cut in the same way.
+  bool regular;
+
+  uint32_t other_packets[core::kOperandCount];  // outside the window
+  core::Divider block_units;                    // in one block of the window
 
   // One block must own all the values under a norm's root. If they outnumber its threads, it walks
   // through them in this many steps.
   uint32_t unit_steps;
   uint32_t row_steps;
-};
-
-// What a token's leading thread tells the others.
-struct Verdict {
-  core::Fate fate;
-  int32_t slot;
 };
 
 struct Plan {

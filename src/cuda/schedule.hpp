@@ -25,18 +25,55 @@ inline void fill(Parameters& call, const core::Job& job, const Tiling& tiling,
   call.frequencies = job.frequencies;
 }
 
-// Calls body(T{}, width), with the width as a std::integral_constant.
-template <class Body>
-void with_packet(int32_t dtype, int width, const Body& body) {
-  const auto with_type = [&]<class T>(T type) {
+template <class T, int kPacketWidth, class CallKind>
+struct Variant {
+  using Type = T;
+  using Kind = CallKind;
+  static constexpr int kWidth = kPacketWidth;
+};
+
+// Calls launch(Variant) with the most special variant that is compiled and that suits the call.
+template <class T, int kWidth, bool kFused, bool kMayBeUsual, class Launch>
+void choose_kind(const Parameters& call, const Launch& launch) {
+  if constexpr (kMayBeUsual) {
+    const auto tried = [&]<class Kind>(Kind) {
+      if (!suits<T, Kind>(call)) return false;
+      launch(Variant<T, kWidth, Kind>{});
+      return true;
+    };
+    const auto with_source = [&]<bool kInterleaved>() {
+      return call.problem.source == core::Source::frequencies
+                 ? tried(UsualCall<kFused, kInterleaved, core::Source::frequencies>{})
+                 : tried(UsualCall<kFused, kInterleaved, core::Source::cos_sin>{});
+    };
+    if (call.problem.window.reads_adjacent ? with_source.template operator()<true>()
+                                           : with_source.template operator()<false>()) {
+      return;
+    }
+  }
+  launch(Variant<T, kWidth, AnyCall<kFused>>{});
+}
+
+template <bool kFused, class Launch>
+void choose_variant(const Parameters& call, int width, bool may_be_usual, const Launch& launch) {
+  const auto with_type = [&]<class T>(T) {
     constexpr int kWidest = kWidestAccess / sizeof(T);
-    if (width == kWidest) return body(type, std::integral_constant<int, kWidest>{});
-    if (width == kWidest / 2) return body(type, std::integral_constant<int, kWidest / 2>{});
-    return body(type, std::integral_constant<int, 1>{});
+    if (width == kWidest) {
+      if (!may_be_usual) return choose_kind<T, kWidest, kFused, false>(call, launch);
+      return choose_kind<T, kWidest, kFused, sizeof(T) <= 4>(call, launch);
+    }
+    // Half of a head of 72, 88 or 104 channels is no multiple of 16 bytes.
+    if constexpr (sizeof(T) == 2) {
+      if (width == 4) return choose_kind<T, 4, kFused, !kFused>(call, launch);
+    }
+#if !defined(K_ONLY_BF16)
+    choose_kind<T, 1, kFused, false>(call, launch);
+#endif
   };
 #if defined(K_ONLY_BF16)
-  return body(core::BFloat16{}, std::integral_constant<int, 8>{});
+  with_type(core::BFloat16{});
 #else
+  const int32_t dtype = call.problem.dtype;
   if (dtype == ROPEKIT_BFLOAT16) return with_type(core::BFloat16{});
   if (dtype == ROPEKIT_FLOAT16) return with_type(core::Float16{});
   return dtype == ROPEKIT_FLOAT32 ? with_type(float{}) : with_type(double{});
@@ -49,8 +86,9 @@ void schedule_rotation(const core::Job& job, Queue& queue) {
   const Plan plan = plan_rotation(job, queue.traits());
   Parameters call;
   fill(call, job, plan.tiling, queue.faults());
-  with_packet(job.problem.dtype, plan.width, [&]<class T, class Width>(T, Width) {
-    queue.template launch<RotateKernel<T, Width::value, kFused>>(plan.shape, call);
+  choose_variant<kFused>(call, plan.width, true, [&]<class V>(V) {
+    queue.template launch<RotateKernel<typename V::Type, V::kWidth, typename V::Kind>>(plan.shape,
+                                                                                       call);
   });
 }
 
@@ -93,8 +131,11 @@ void schedule_norm_backward(const core::Job& job, core::NormBackward backward, Q
     BackwardParameters call;
     fill(call, job, plan.tiling, queue.faults());
     call.backward = backward;
-    with_packet(job.problem.dtype, plan.width, [&]<class T, class Width>(T, Width) {
-      queue.template launch<NormBackwardKernel<T, Width::value>>(plan.shape, call);
+    const bool narrow = has_narrow_strides(backward.operands[core::kQ].input) &&
+                        has_narrow_strides(backward.operands[core::kK].input);
+    choose_variant<true>(call, plan.width, narrow, [&]<class V>(V) {
+      queue.template launch<NormBackwardKernel<typename V::Type, V::kWidth, typename V::Kind>>(
+          plan.shape, call);
     });
   }
   if (job.problem.dtype == ROPEKIT_FLOAT64)

@@ -1,20 +1,11 @@
 // A thread's place in the Tiling of plan.hpp.
 #pragma once
 
-#include "cuda/fault_record.hpp"
+#include "cuda/call.hpp"
 #include "cuda/packet.hpp"
 #include "cuda/plan.hpp"
 
 namespace ropekit::cuda {
-
-// What every kernel is given. It travels by value, so a captured graph needs nothing to stay alive.
-struct Parameters {
-  Tiling tiling;
-  core::Problem problem;
-  FaultRecord* faults;
-  core::Stages stages;
-  core::Frequencies frequencies;
-};
 
 // CUDA's built-in indices, and the block's shared memory.
 struct Where {
@@ -48,23 +39,24 @@ struct Seat {
   uint32_t unit;
   uint32_t operand;
   uint32_t first_head;
-  uint32_t heads;  // 0: the thread has no data
-  bool turns;      // its unit lies in the window
+  int32_t heads;  // not positive: the thread has no data
+  bool turns;     // its unit lies in the window
   Spots in;
   Spots out;
 };
 
+ROPEKIT_INLINE uint32_t unit_of(const Tiling& tiling, const Where& where, Step step) {
+  return where.thread.x + (tiling.regular ? 0 : (where.block.z + step.unit) * where.block_size.x);
+}
+
+// A unit's packets are neighbours where its partners are, and otherwise half a block apart.
 template <int kWidth>
-ROPEKIT_INLINE Spots turning_spots(const Tiling& tiling, const core::Operand& operand,
-                                   uint32_t unit, bool split) {
-  const uint32_t first =
-      split ? unit * kWidth + tiling.block_units.quotient(unit) * tiling.split_distance
-            : unit * 2 * kWidth;
-  const uint32_t second = first + (split ? tiling.split_distance : kWidth);
-  // Interleaved data may have an odd number of packets.
-  return {static_cast<int32_t>(operand.window_start + first),
-          second < operand.window_width ? static_cast<int32_t>(operand.window_start + second)
-                                        : Spots::kAbsent};
+ROPEKIT_INLINE Spots turning_spots(const Tiling& tiling, const core::Window& window, uint32_t start,
+                                   uint32_t unit, bool adjacent) {
+  if (adjacent) return {start + unit * 2 * kWidth, kWidth, true};
+  const uint32_t block = window.has_blocks ? tiling.block_units.quotient(unit) : 0;
+  const uint32_t first = start + unit * kWidth + block * window.block_pairs.divisor;
+  return {first, window.block_pairs.divisor, true};
 }
 
 // Numbers the packets before and after the window, and gives a unit one from each half of them.
@@ -72,38 +64,44 @@ template <int kWidth>
 ROPEKIT_INLINE Spots other_spots(const core::Operand& operand, uint32_t packets, uint32_t unit) {
   const auto channel = [&](uint32_t packet) {
     const uint32_t at = packet * kWidth;
-    return static_cast<int32_t>(at < operand.window_start ? at : at + operand.window_width);
+    return at < operand.window_start ? at : at + operand.window_width;
   };
-  const uint32_t units = (packets + 1) / 2;
-  return {unit < units ? channel(unit) : Spots::kAbsent,
-          unit + units < packets ? channel(unit + units) : Spots::kAbsent};
+  const uint32_t second = unit + (packets + 1) / 2;
+  return {channel(unit), channel(second) - channel(unit), second < packets};
 }
 
-template <int kWidth, bool kFused>
-ROPEKIT_INLINE Seat find_seat(const Parameters& call, const Where& where, Step step) {
+template <int kWidth, class Call>
+ROPEKIT_INLINE Seat find_seat(const Call& call, const Where& where, Step step) {
   const Tiling& tiling = call.tiling;
-  const uint32_t row_block = kFused ? where.block.y * tiling.row_steps + step.row : where.block.y;
-  const uint32_t row = row_block * where.block_size.y + where.thread.y;
+  const uint32_t row_block =
+      Call::kFused ? where.block.y * tiling.row_steps + step.row : where.block.y;
+  const uint32_t row = row_block * tiling.block_rows + where.thread.y - tiling.finder_rows;
+  const bool in_k = row >= tiling.first_row[core::kK];
+  const bool in_v = Call::kFused && row >= tiling.first_row[core::kV];
 
   Seat seat;
-  seat.unit = (where.block.z + step.unit) * where.block_size.x + where.thread.x;
-  seat.operand = row >= tiling.operands[core::kK].first_row ? core::kK : core::kQ;
-  if (kFused && row >= tiling.operands[core::kV].first_row) seat.operand = core::kV;
-  const core::Operand& operand = call.problem.operands[seat.operand];
-  const auto& cut = tiling.operands[seat.operand];
-  seat.first_head = (row - cut.first_row) * tiling.heads_per_thread;
-  seat.heads = seat.first_head < operand.heads
-                   ? core::least(operand.heads - seat.first_head, tiling.heads_per_thread)
-                   : 0;
+  seat.unit = unit_of(tiling, where, step);
+  seat.operand = in_v ? core::kV : in_k ? core::kK : core::kQ;
+  const core::Operand& operand = call.operand(seat.operand);
+  const uint32_t first_row = in_v   ? tiling.first_row[core::kV]
+                             : in_k ? tiling.first_row[core::kK]
+                                    : 0;
+  seat.first_head = (row - first_row) * tiling.heads_per_thread;
+  seat.heads = core::least(static_cast<int32_t>(operand.heads - seat.first_head),
+                           static_cast<int32_t>(tiling.heads_per_thread));
+  seat.turns = !in_v && (tiling.regular || seat.unit < tiling.turning_units);
 
-  const uint32_t turning_units = kFused && seat.operand == core::kV ? 0 : tiling.turning_units;
-  seat.turns = seat.unit < turning_units;
-  if (core::rarely(!seat.turns)) {
-    seat.in = seat.out = other_spots<kWidth>(operand, cut.other_packets, seat.unit - turning_units);
-    if (seat.in.first == Spots::kAbsent) seat.heads = 0;
+  const core::Window& window = call.problem.window;
+  if (tiling.regular || seat.turns) {
+    const uint32_t start = operand.window_start;
+    seat.in = turning_spots<kWidth>(tiling, window, start, seat.unit, window.reads_adjacent);
+    seat.out = turning_spots<kWidth>(tiling, window, start, seat.unit, window.writes_adjacent);
+    if (in_v) seat.out = seat.in;
   } else {
-    seat.in = turning_spots<kWidth>(tiling, operand, seat.unit, tiling.reads_split);
-    seat.out = turning_spots<kWidth>(tiling, operand, seat.unit, tiling.writes_split);
+    const uint32_t packets = call.raw.tiling.other_packets[seat.operand];
+    const uint32_t unit = seat.unit - (in_v ? 0 : tiling.turning_units);
+    seat.in = seat.out = other_spots<kWidth>(operand, packets, unit);
+    if (2 * unit >= packets) seat.heads = 0;
   }
   return seat;
 }

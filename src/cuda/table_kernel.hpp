@@ -23,9 +23,8 @@ struct TableKernel {
       block.wait_for_earlier_kernels();
       const uint32_t number = where.block.x * where.block_size.y + where.thread.y;
       if (number >= call.problem.tokens.count) return;
-      const core::Place place =
-          core::locate(call.problem, nullptr, number,
-                       [&](const core::Fault& fault) { call.faults->record(fault); });
+      const core::Place place = core::find_position(
+          call.problem, number, [&](const core::Fault& fault) { call.faults->record(fault); });
       core::write_table_entry(call.problem, call.frequencies, call.output, place, where.thread.x);
     });
   }

@@ -6,28 +6,44 @@
 
 namespace ropekit::cuda {
 
+// One pair's coefficients in shared memory. A kernel that knows it has no tables keeps just a turn.
+template <class Real, bool kOneTurn>
+struct alignas(kWidestAccess) SharedPair {
+  core::Coefficients<Real> kept;
+
+  ROPEKIT_INLINE static SharedPair of(const core::Coefficients<Real>& all) { return {all}; }
+  [[nodiscard]] ROPEKIT_INLINE core::Coefficients<Real> all() const { return kept; }
+};
+
 template <class Real>
-struct alignas(kWidestAccess) SharedCoefficients : core::Coefficients<Real> {};
+struct alignas(2 * sizeof(Real)) SharedPair<Real, true> {
+  core::Turn<Real> kept;
 
-// The coefficients of the thread's unit are block_size.x apart, which avoids bank conflicts.
-template <class Real, int kWidth>
-ROPEKIT_INLINE SharedCoefficients<Real>* coefficients_of(const Where& where) {
-  return where.shared_at<SharedCoefficients<Real>>(0) +
-         (where.thread.z * kWidth * where.block_size.x + where.thread.x);
-}
+  ROPEKIT_INLINE static SharedPair of(const core::Coefficients<Real>& all) {
+    return {{all.q_from_q, all.q_from_p}};
+  }
+  [[nodiscard]] ROPEKIT_INLINE core::Coefficients<Real> all() const {
+    return core::coefficients(kept, kept, false);
+  }
+};
 
-ROPEKIT_INLINE Verdict& verdict_of(const Parameters& call, const Where& where) {
-  return where.shared_at<Verdict>(call.tiling.verdicts_at)[where.thread.z];
-}
+// What the threads of one unit and token share. The fate also pads it to an odd number of 16-byte
+// words, which spreads a warp's reads over the banks.
+template <int kWidth, class Call>
+struct alignas(kWidestAccess) SharedUnit {
+  SharedPair<typename Call::Real, Call::kTableFree> pairs[kWidth];
+  core::Fate fate;
+
+  ROPEKIT_INLINE static SharedUnit& of(const Where& where) {
+    return where.shared_at<SharedUnit>(0)[where.thread.z * where.block_size.x + where.thread.x];
+  }
+};
 
 // Reading a parameter by its constant-bank address takes one turn per distinct lane. Its generic
 // address makes it an ordinary, coalesced load.
 template <class T>
 ROPEKIT_INLINE T read_by_lane(const T* parameter) {
-#if defined(__CUDA_ARCH__) && !defined(K_CONSTANT)
-  asm("" : "+l"(parameter));
-#endif
-  return *parameter;
+  return *core::opaque(parameter);
 }
 
 template <class Real>
@@ -59,67 +75,98 @@ ROPEKIT_INLINE core::Coefficients<Real> table_coefficients(const core::Problem& 
   return core::coefficients(u, v, problem.window.adjoint);
 }
 
-ROPEKIT_INLINE void check_boundaries(const Parameters& call, const Where& where) {
-  const Dim3 size = where.block_size;
-  const uint64_t threads = uint64_t{size.x} * size.z;
-  const uint64_t thread = where.block.x * threads + where.thread.z * size.x + where.thread.x;
+// The first row of threads of the grid divides cu_seqlens among itself.
+template <class Call>
+ROPEKIT_INLINE void check_boundaries(const Call& call, const Where& where) {
+  const core::Positions& positions = call.problem.positions;
+  if (!core::rarely(!positions.plain) || positions.boundaries.data == nullptr) return;
+  const uint32_t threads = where.block_size.x * where.block_size.z;
+  if ((where.thread.y | where.block.y | where.block.z) != 0) return;
   ROPEKIT_NO_UNROLL
-  for (uint64_t index = thread; index <= call.problem.positions.sequence_count;
-       index += threads * where.grid_size.x) {
+  for (uint64_t index =
+           uint64_t{where.block.x} * threads + where.thread.z * where.block_size.x + where.thread.x;
+       index <= positions.sequence_count; index += uint64_t{threads} * where.grid_size.x) {
     core::check_boundary(call.problem, static_cast<uint32_t>(index),
-                         [&](const core::Fault& fault) { call.faults->record(fault); });
+                         [&](const core::Fault& fault) { call.raw.faults->record(fault); });
   }
 }
 
-// Stage one. Leaves token `number`'s Verdict, and the coefficients of `unit`, in shared memory.
-template <class Real, int kWidth, bool kFused>
-ROPEKIT_INLINE void share_coefficients(const Parameters& call, const Where& where, uint32_t number,
-                                       uint32_t unit) {
-  const core::Problem& problem = call.problem;
-  if (where.thread.y >= kWidth || number >= problem.tokens.count) return;
-  const bool leads = (where.thread.x | where.thread.y) == 0;
-  const auto pair_of = [&](uint32_t element) {
-    const bool second_half = kWidth > 1 && element >= kWidth / 2;
-    return unit * call.tiling.pair_step + element + (second_half ? call.tiling.pair_jump : 0);
-  };
+// Stage one, on the threads with y < kWidth. Each finds the pairs y, y + block_size.y and so on of
+// its unit, and leaves them in shared memory with the token's fate.
+template <int kWidth, class Call>
+class PairFinder {
+ public:
+  // Reads nothing but parameters, so it need not wait for earlier kernels.
+  ROPEKIT_INLINE PairFinder(const Call& call, const Where& where, uint32_t unit)
+      : call_(call),
+        where_(where),
+        first_pair_(unit * kWidth),
+        has_pairs_(call.tiling.regular || unit < call.tiling.turning_units),
+        first_rate_(has_pairs_ ? rate_of(where.thread.y) : 0) {}
 
-  const core::Place place =
-      core::locate(problem, kFused ? &call.stages : nullptr, number, [&](const core::Fault& fault) {
-        if (leads) call.faults->record(fault);
-      });
-  if (place.fate == core::Fate::rotate && unit < call.tiling.turning_units) {
-    ROPEKIT_NO_UNROLL
-    for (uint32_t element = where.thread.y; element < kWidth; element += where.block_size.y) {
-      // The last unit of interleaved data may lack its second packet, and turns zeros there.
-      const uint32_t pair = core::least(pair_of(element), problem.window.pairs - 1);
-      core::Coefficients<Real> found;
-      if (problem.source == core::Source::frequencies) {
-        const uint64_t rate = read_by_lane(&call.frequencies.rates[pair]);
-        const uint32_t axis = core::rarely(problem.positions.axis_stride != 0)
-                                  ? read_by_lane(&call.frequencies.axis_of_pair[pair])
-                                  : 0;
-        const core::Turn<Real> turn = core::turn_at_rate<Real>(problem, place, axis, rate);
-        found = core::coefficients(turn, turn, problem.window.adjoint);
-      } else {
-        found = table_coefficients<Real>(problem, place, pair);
-      }
-      coefficients_of<Real, kWidth>(where)[element * where.block_size.x] = {found};
+  ROPEKIT_INLINE void share(uint32_t number) const {
+    const core::Positions& positions = call_.problem.positions;
+    // The simplest positions get a copy of the code that has no branch to jump over.
+    if (Call::kUsual && !core::rarely(!positions.plain || positions.axis_stride != 0)) {
+      return share_from<true>(number);
     }
+    share_from<false>(number);
   }
-  if (leads) verdict_of(call, where) = {place.fate, static_cast<int32_t>(place.slot)};
-}
 
-ROPEKIT_INLINE void check_boundaries_once(const Parameters& call, const Where& where) {
-  if (core::rarely(call.problem.positions.boundaries.data != nullptr) &&
-      (where.thread.y | where.block.y | where.block.z) == 0) {
-    check_boundaries(call, where);
+ private:
+  using Real = typename Call::Real;
+
+  template <bool kSimple>
+  ROPEKIT_INLINE void share_from(uint32_t number) const {
+    core::Fault fault;
+    const core::Place place = core::find_position<kSimple>(
+        call_.problem, number, [&](const core::Fault& found) { fault = found; });
+    auto& shared = SharedUnit<kWidth, Call>::of(where_);
+    if (where_.thread.y == 0) shared.fate = place.fate;
+    if (!core::rarely(place.fate != core::Fate::rotate)) {
+      if (!has_pairs_) return;
+      uint32_t element = where_.thread.y;
+      ROPEKIT_NO_UNROLL
+      for (uint64_t rate = first_rate_;; rate = rate_of(element)) {
+        shared.pairs[element] = shared.pairs->of(find<kSimple>(place, first_pair_ + element, rate));
+        element += where_.block_size.y;
+        if (element >= kWidth) return;
+      }
+    }
+    if (fault.kind == core::Fault::Kind::none || (where_.thread.x | where_.thread.y) != 0) return;
+    if (Call::kFused && core::has_padding_slot(call_.raw.stages, place.token)) return;
+    call_.raw.faults->record(fault);
   }
-}
+
+  [[nodiscard]] ROPEKIT_INLINE uint64_t rate_of(uint32_t element) const {
+    if (call_.problem.source != core::Source::frequencies) return 0;
+    return read_by_lane(&call_.raw.frequencies.rates[first_pair_ + element]);
+  }
+
+  template <bool kSimple>
+  [[nodiscard]] ROPEKIT_INLINE core::Coefficients<Real> find(const core::Place& place,
+                                                             uint32_t pair, uint64_t rate) const {
+    const core::Problem& problem = call_.problem;
+    if (problem.source != core::Source::frequencies)
+      return table_coefficients<Real>(problem, place, pair);
+    const uint32_t axis = !kSimple && problem.positions.axis_stride != 0
+                              ? read_by_lane(&call_.raw.frequencies.axis_of_pair[pair])
+                              : 0;
+    const core::Turn<Real> turn = core::turn_at_rate<Real>(problem, place, axis, rate);
+    return core::coefficients(turn, turn, problem.window.adjoint);
+  }
+
+  const Call& call_;
+  const Where& where_;
+  uint32_t first_pair_;
+  bool has_pairs_;
+  uint64_t first_rate_;
+};
 
 // Stage two. `values` holds a unit's two packets in memory order, before and after.
-template <class T, int kWidth, class Real>
-ROPEKIT_INLINE void turn_unit(const core::Window& window, const Where& where,
-                              Real (&values)[2 * kWidth]) {
+template <class T, int kWidth, class Call, class Real>
+ROPEKIT_INLINE void turn_unit(const Call& call, const Where& where, Real (&values)[2 * kWidth]) {
+  const core::Window& window = call.problem.window;
   Real p[kWidth];
   Real q[kWidth];
   ROPEKIT_UNROLL
@@ -127,18 +174,22 @@ ROPEKIT_INLINE void turn_unit(const core::Window& window, const Where& where,
     p[e] = window.reads_adjacent ? values[2 * e] : values[e];
     q[e] = window.reads_adjacent ? values[2 * e + 1] : values[kWidth + e];
   }
-  const SharedCoefficients<Real>* shared = coefficients_of<Real, kWidth>(where);
+#if defined(__CUDA_ARCH__)
+  // Keeping the coefficients for the thread's next head would cost more registers than there are.
+  if (!Call::kTableFree || Call::kFused) asm volatile("" ::: "memory");
+#endif
+  const auto& shared = SharedUnit<kWidth, Call>::of(where);
   const auto rotate_all = [&](const auto& settle) {
     ROPEKIT_UNROLL
     for (int e = 0; e < kWidth; ++e) {
-      const SharedCoefficients<Real> by = shared[e * where.block_size.x];
-      core::rotate<Real>(p[e], q[e], by, settle);
+      const auto pair = shared.pairs[e];
+      core::rotate(p[e], q[e], pair.all(), settle);
     }
   };
-  if (sizeof(T) == 2 && core::rarely(window.eager)) {
-    rotate_all([](Real product) { return core::widen(core::narrow<T>(product)); });
-  } else {
+  if (sizeof(T) > 2 || !core::rarely(window.eager)) {
     rotate_all([](Real product) { return product; });
+  } else {
+    rotate_all([](Real product) { return core::widen(core::narrow<T>(product)); });
   }
   ROPEKIT_UNROLL
   for (int i = 0; i < 2 * kWidth; ++i) {
