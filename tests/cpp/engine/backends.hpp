@@ -21,6 +21,13 @@ class Backend {
   virtual Outcome run(Arguments arguments, Memory& memory, uint64_t seed) = 0;
 };
 
+// Runs the case, and returns what is wrong with its results, if anything.
+inline std::string complaint_about(const Case& test, Backend& backend, uint64_t seed = 0) {
+  Memory memory = test.memory;
+  const Outcome outcome = backend.run(test.arguments, memory, seed);
+  return expect(test).complaint(outcome, std::move(memory));
+}
+
 // How often each kind of launch plan ran.
 using PlanCounts = std::map<std::string, int64_t>;
 

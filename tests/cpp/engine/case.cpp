@@ -60,6 +60,15 @@ ropekit_status Arguments::invoke() const {
   return rope ? ropekit_rope_apply(rope.get(), &call) : ropekit_apply(&tables, &call);
 }
 
+ropekit_tensor Case::add_dense(int32_t dtype, const Shape& shape, ropekit_device device) {
+  ropekit_tensor tensor =
+      ropekit_dense(nullptr, dtype, static_cast<int32_t>(shape.size()), shape.data());
+  tensor.device = device;
+  Random junk(memory.size());
+  set_offset(tensor, memory.reserve(element_count(tensor) * bytes_of(dtype), 0, junk));
+  return tensor;
+}
+
 std::ostream& operator<<(std::ostream& out, const Case& test) {
   constexpr std::array kEntries{"rotate", "shift", "tables", "norm_backward"};
   constexpr std::array kLayouts{"none", "bshd", "sbhd", "bhsd", "thd", "unknown"};

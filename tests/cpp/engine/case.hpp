@@ -60,6 +60,9 @@ struct Case {
   // A case that breaks a rule must be refused with this status, and with these words.
   ropekit_status refusal = ROPEKIT_OK;
   std::string refusal_words;
+
+  // For cases that are written by hand: a row-major tensor of junk.
+  ropekit_tensor add_dense(int32_t dtype, const Shape& shape, ropekit_device device);
 };
 
 std::ostream& operator<<(std::ostream& out, const Case& test);

@@ -10,6 +10,7 @@ namespace {
 // rounded ends. That is far stricter than a tolerance of one unit in the last place.
 bool allows(const Estimate& estimate, int32_t dtype, double found) {
   if (estimate.error == kInfinity) return true;
+  if (std::isnan(estimate.value)) return std::isnan(found);
   if (estimate.error == 0) {
     const double wanted = round_to(dtype, estimate.value);
     return found == wanted && std::signbit(found) == std::signbit(wanted);

@@ -34,6 +34,8 @@ class Expectation {
     faults_.push_back({status, std::move(words)});
   }
 
+  [[nodiscard]] bool is_success() const { return faults_.empty(); }
+
   // Empty if the call did all that was expected and nothing else.
   [[nodiscard]] std::string complaint(const Outcome& outcome, Memory after) const;
 

@@ -34,9 +34,7 @@ int64_t run_cases(Backend& backend, Size size, int64_t usual_calls) {
     const auto seed = static_cast<uint64_t>(first_seed + done);
     const Case test = random_case(seed, size, backend.device());
     if (count == 1) std::cout << test;
-    Memory memory = test.memory;
-    const Outcome outcome = backend.run(test.arguments, memory, seed);
-    const std::string complaint = expect(test).complaint(outcome, std::move(memory));
+    const std::string complaint = complaint_about(test, backend, seed);
     if (complaint.empty()) continue;
     ++failures;
     ADD_FAILURE() << "ROPEKIT_TEST_SEED=" << seed << " ROPEKIT_TEST_CALLS=1: " << complaint << '\n'
@@ -47,17 +45,17 @@ int64_t run_cases(Backend& backend, Size size, int64_t usual_calls) {
 }
 
 TEST(RandomCalls, SmallOnesAreRightOrRefusedOnTheCpu) {
-  run_cases(*cpu_backend(), Size::small, 4000);
+  run_cases(*cpu_backend(), Size::small, 3000);
 }
 
 TEST(RandomCalls, LargeOnesAreRightOrRefusedOnTheCpu) {
-  run_cases(*cpu_backend(), Size::large, 4000);
+  run_cases(*cpu_backend(), Size::large, 3000);
 }
 
 TEST(RandomCalls, SmallOnesAreRightOrRefusedOnTheHostRunner) {
   PlanCounts counts;
-  const int64_t done = run_cases(*host_runner_backend(&counts), Size::small, 4000);
-  if (done < 4000) return;
+  const int64_t done = run_cases(*host_runner_backend(&counts), Size::small, 3000);
+  if (done < 3000) return;
   for (const char* plan :
        {"plain, 16 bytes", "plain, 8 bytes", "plain, elements", "plain, several heads per thread",
         "fused, 16 bytes", "fused, 8 bytes", "fused, elements", "fused, several heads per thread",

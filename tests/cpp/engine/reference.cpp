@@ -414,10 +414,11 @@ class Reference {
 
   void cache(const ropekit_tensor& data, const std::vector<Row>& heads, const ropekit_tensor& rows,
              double scale, const Index& slot) {
-    const double division_error = scale == 1 ? 0 : real_ == ROPEKIT_FLOAT64 ? 0x1p-51 : 0x1p-22;
+    const double division_error = real_ == ROPEKIT_FLOAT64 ? 0x1p-51 : 0x1p-22;
     for_each_channel(data, [&](int64_t h, int64_t c) {
       const double value = heads[h][c].value / scale;
-      const double error = heads[h][c].error / std::abs(scale) + std::abs(value) * division_error;
+      const double error =
+          heads[h][c].error / std::abs(scale) + (scale == 1 ? 0 : std::abs(value) * division_error);
       expected_.holds(rows, {slot[0], slot[1], h, c}, converted({value, error}, rows.dtype));
     });
   }
