@@ -14,7 +14,8 @@ void rotate(const core::Job& job, uint32_t begin, uint32_t end) {
 void norm_backward(const core::Job& job, const core::NormBackward& backward, void* row,
                    uint32_t begin, uint32_t end) {
   core::with_data_type(job.problem.dtype, [&]<class T>(T) {
-    Backward<T>(job, backward, static_cast<core::RealFor<T>*>(row)).run(begin, end);
+    using Real = core::RealFor<T>;
+    Backward<Real>(job, backward, static_cast<Real*>(row)).run(begin, end);
   });
 }
 

@@ -2,15 +2,13 @@
 // to sum and then to write; the second visit finds its data in the cache.
 #pragma once
 
-#include "cpu/vector/forward.hpp"
+#include "cpu/vector/staged.hpp"
 
 namespace ropekit::cpu::ROPEKIT_ISA {
 
-template <class T>
+template <class Real>
 class Backward {
  public:
-  using Real = core::RealFor<T>;
-
   Backward(const core::Job& job, const core::NormBackward& backward, Real* weight_grads)
       : job_(job), backward_(backward), weight_grads_(weight_grads), tile_(job, false) {}
 
@@ -38,11 +36,11 @@ class Backward {
   struct Sink {
     Root& root;
     AnyRow<Real> input;
-    Weights<Real> weights;
+    Weights<AnyRow<Real>> weights;
     AnyRow<Real> input_grad;
     DenseRow<Real> weight_grad;
 
-    [[gnu::noinline]] void write(uint32_t channel, uint32_t count, Values grad) const {
+    [[gnu::noinline]] void write(size_t channel, uint32_t count, Values grad) const {
       const Values x = input.read(channel, count);
       const Values weight = weights.read(channel, count);
       if (!root.summed) {
@@ -54,13 +52,14 @@ class Backward {
       weight_grad.write(channel, count,
                         weight_grad.read(channel, count) + root.slope.weight_grad(x, grad));
     }
+    void prefetch(size_t /*channel*/, uint32_t /*count*/) const {}
   };
 
   void root(uint32_t index, uint32_t begin, uint32_t end) {
-    const core::Place& place = tile_.place(0);
+    const core::Place& place = tile_.first();
     if (place.fate != core::Fate::rotate) {
       for (uint32_t head = begin; head < end; ++head) {
-        copy_unchanged<T>(job_.problem.operands[index], place.token, head, true);
+        copy_unchanged(job_.problem.operands[index], job_.problem.dtype, place.token, head, true);
       }
       return;
     }
@@ -77,7 +76,7 @@ class Backward {
     const core::Operand& operand = job_.problem.operands[index];
     const auto& extra = backward_.operands[index];
     const auto row = [&](const core::Heads& heads) {
-      return AnyRow<Real>::of(heads, job_.problem.dtype, tile_.place(0).token, head);
+      return row_of<AnyRow<Real>>(heads, job_.problem.dtype, tile_.first().token, head);
     };
     const AnyRow<Real> source = row(operand.in);
     const Sink sink{root,
@@ -85,7 +84,9 @@ class Backward {
                     {job_.stages.norms[index], head},
                     row(operand.out),
                     {weight_grads_ + extra.first_column + int64_t{head} * operand.head_size}};
-    tile_.turn(0, operand.window_start, source, sink);
+    tile_.for_spans(operand.window_start, [&](const Span<Real>& span) {
+      turn(Form::of(job_.problem), span, source, sink);
+    });
     for_other_channels<Real>(operand, [&](uint32_t channel, uint32_t count) {
       sink.write(channel, count, source.read(channel, count));
     });
@@ -94,7 +95,7 @@ class Backward {
   const core::Job& job_;
   const core::NormBackward& backward_;
   Real* weight_grads_;
-  Tile<T> tile_;
+  Tile<Real> tile_;
 };
 
 }  // namespace ropekit::cpu::ROPEKIT_ISA

@@ -22,13 +22,40 @@ ROPEKIT_INLINE void for_blocks(const core::Window& window, PairRange range, cons
   }
 }
 
+// One pair's place in a CoefficientBuffer. The four coefficients lie a constant distance apart, so
+// one register addresses them all.
+template <class Real>
+struct CoefficientCursor {
+  static constexpr uint32_t kCapacity = 1024;  // pairs
+  // The spare vector lets whole vectors be written, and staggers the arrays in the cache's sets.
+  static constexpr size_t kApart = kCapacity + kLanes<Real>;
+  Real* first;
+
+  ROPEKIT_INLINE void advance(uint32_t pairs) { first += pairs; }
+
+  [[nodiscard]] ROPEKIT_INLINE core::Coefficients<Vector<Real>> get(size_t pair,
+                                                                    uint32_t count) const {
+    const Real* at = first + pair;
+    return {load(at, count), load(at + kApart, count), load(at + 2 * kApart, count),
+            load(at + 3 * kApart, count)};
+  }
+
+  ROPEKIT_INLINE void put(const core::Coefficients<Vector<Real>>& values) const {
+    store(first, kLanes<Real>, values.p_from_p);
+    store(first + kApart, kLanes<Real>, values.p_from_q);
+    store(first + 2 * kApart, kLanes<Real>, values.q_from_q);
+    store(first + 3 * kApart, kLanes<Real>, values.q_from_p);
+  }
+};
+
 template <class Real>
 class CoefficientBuffer {
  public:
-  static constexpr uint32_t kCapacity = 1024;  // pairs
+  static constexpr uint32_t kCapacity = CoefficientCursor<Real>::kCapacity;
 
   // Puts the coefficients of `pairs`, for one token, at index `at` and on.
-  void fill(const core::Job& job, const core::Place& place, PairRange pairs, uint32_t at) {
+  [[gnu::noinline]] void fill(const core::Job& job, const core::Place& place, PairRange pairs,
+                              uint32_t at) {
     if (job.problem.source == core::Source::frequencies) return from_frequencies(job, place, at);
     for_blocks(job.problem.window, pairs, [&](uint32_t, PairRange part) {
       for_vectors<Real>(part.begin, part.end, [&](uint32_t pair, uint32_t count) {
@@ -38,21 +65,10 @@ class CoefficientBuffer {
     });
   }
 
-  [[nodiscard]] ROPEKIT_INLINE core::Coefficients<Vector<Real>> get(uint32_t at,
-                                                                    uint32_t count) const {
-    return {load(entries_.p_from_p + at, count), load(entries_.p_from_q + at, count),
-            load(entries_.q_from_q + at, count), load(entries_.q_from_p + at, count)};
-  }
+  [[nodiscard]] ROPEKIT_INLINE CoefficientCursor<Real> cursor(size_t at) { return {entries_ + at}; }
 
  private:
   using Turns = core::Turn<Vector<Real>>;
-
-  ROPEKIT_INLINE void put(uint32_t at, const core::Coefficients<Vector<Real>>& values) {
-    store(entries_.p_from_p + at, kLanes<Real>, values.p_from_p);
-    store(entries_.p_from_q + at, kLanes<Real>, values.p_from_q);
-    store(entries_.q_from_q + at, kLanes<Real>, values.q_from_q);
-    store(entries_.q_from_p + at, kLanes<Real>, values.q_from_p);
-  }
 
   // The loops over pairs are left to the compiler to vectorise, so that a GPU shares their bodies.
   void from_frequencies(const core::Job& job, const core::Place& place, uint32_t at) {
@@ -86,7 +102,7 @@ class CoefficientBuffer {
     }
     for_vectors<Real>(0, pairs, [&](uint32_t pair, uint32_t count) {
       const Turns turn{load(cos + pair, count), load(sin + pair, count)};
-      put(at + pair, core::coefficients(turn, turn, problem.window.adjoint));
+      cursor(at + pair).put(core::coefficients(turn, turn, problem.window.adjoint));
     });
   }
 
@@ -118,7 +134,7 @@ class CoefficientBuffer {
     };
     const Turns u = turns(0);
     const Turns v = tables.partner_step == 0 ? u : turns(tables.partner_step);
-    put(at, core::coefficients(u, v, problem.window.adjoint));
+    cursor(at).put(core::coefficients(u, v, problem.window.adjoint));
   }
 
   ROPEKIT_INLINE static Vector<Real> read(const core::Tables& tables, const core::Table& table,
@@ -151,8 +167,7 @@ class CoefficientBuffer {
     return {load(cos, kLanes<Real>), load(sin, kLanes<Real>)};
   }
 
-  // The spare vector lets `put` write whole vectors, and staggers the arrays in the cache's sets.
-  alignas(kVectorBytes) core::Coefficients<Real[kCapacity + kLanes<Real>]> entries_;
+  alignas(kVectorBytes) Real entries_[4 * CoefficientCursor<Real>::kApart];
 };
 
 }  // namespace ropekit::cpu::ROPEKIT_ISA

@@ -1,61 +1,47 @@
-// The forward pass over a range of tokens: plain heads go straight through Tile::turn, and the
-// others through the same loop with a norm before it and a cache after it.
+// The forward pass over a range of tokens: the order in which memory is visited and prefetched.
 #pragma once
 
-#include "cpu/vector/tile.hpp"
+#include "cpu/vector/plain.hpp"
+#include "cpu/vector/staged.hpp"
 
 namespace ropekit::cpu::ROPEKIT_ISA {
-
-// weight + weight_offset, for one head.
-template <class Real>
-struct Weights {
-  AnyRow<Real> row;
-  Real offset;
-
-  Weights(const core::Norm& norm, uint32_t head)
-      : row{const_cast<void*>(norm.weight), norm.dtype, head * norm.head, norm.channel},
-        offset(static_cast<Real>(norm.weight_offset)) {}
-
-  [[nodiscard]] ROPEKIT_INLINE Vector<Real> read(uint32_t channel, uint32_t count) const {
-    return row.read(channel, count) + offset;
-  }
-};
-
-// Calls body(begin, end) for the heads under each root of the norm.
-template <class Body>
-ROPEKIT_INLINE void for_roots(const core::Operand& operand, const core::Norm& norm,
-                              const Body& body) {
-  const uint32_t step = norm.across_heads ? operand.heads : 1;
-  for (uint32_t head = 0; head < operand.heads; head += step) body(head, head + step);
-}
 
 template <class T>
 class Forward {
  public:
-  explicit Forward(const core::Job& job)
-      : job_(job),
-        head_major_(is_plain(core::kQ) && core::is_head_major(job.problem)),
-        tile_(job, head_major_) {}
+  explicit Forward(const core::Job& job) : job_(job), tile_(job, takes_several_tokens()) {}
 
   void run(uint32_t begin, uint32_t end) {
+    const uint32_t lead = tokens_ahead();
     while (begin < end) {
       const uint32_t tokens = tile_.take(begin, end);
-      for (uint32_t index = 0; index < core::kOperandCount; ++index) {
-        const core::Operand& operand = job_.problem.operands[index];
-        if (operand.heads == 0) continue;
-        if (!is_plain(index)) {
-          for (uint32_t token = 0; token < tokens; ++token) general_heads(index, token);
-        } else {
-          plain_heads(operand, tokens);
-        }
-      }
+      const core::Place& place = tile_.first();
+      const uint32_t later = begin + (tokens > 1 ? tokens : lead);
       begin += tokens;
+      if (place.fate == core::Fate::skip) continue;
+      if (job_.stages.data_is_paged) {
+        token_ = later_ = core::page_and_row(job_.stages, place.slot);
+      } else {
+        token_ = place.token;
+        later_ = later < end ? job_.problem.tokens.at(later) : token_;
+      }
+      for (uint32_t index = 0; index < core::kOperandCount; ++index) visit(index, tokens);
     }
   }
 
  private:
   using Real = core::RealFor<T>;
-  using Values = Vector<Real>;
+
+  // What memory delivers while one line is on its way, with a margin.
+  static constexpr uint64_t kBytesAhead = 4096;
+
+  [[nodiscard]] uint32_t tokens_ahead() const {
+    uint64_t bytes = 1;
+    for (const core::Operand& operand : job_.problem.operands) {
+      bytes += uint64_t{operand.heads} * operand.window_width * sizeof(T);
+    }
+    return static_cast<uint32_t>(core::ceil_div(kBytesAhead, bytes));
+  }
 
   [[nodiscard]] bool is_plain(uint32_t index) const {
     const core::Operand& operand = job_.problem.operands[index];
@@ -64,109 +50,63 @@ class Forward {
            job_.stages.caches[index].rows.data == nullptr;
   }
 
-  [[nodiscard]] ROPEKIT_INLINE core::Token address_of(const core::Place& place) const {
-    return job_.stages.data_is_paged ? core::page_and_row(job_.stages, place.slot) : place.token;
-  }
-
-  void plain_heads(const core::Operand& operand, uint32_t tokens) {
-    for (uint32_t head = 0; head < operand.heads; ++head) {
-      for (uint32_t token = 0; token < tokens; ++token) {
-        const core::Place& place = tile_.place(token);
-        if (place.fate == core::Fate::skip) continue;
-        const core::Token at = address_of(place);
-        copy_unchanged<T>(operand, at, head, place.fate == core::Fate::pass);
-        if (place.fate == core::Fate::pass) continue;
-        tile_.turn(token, operand.window_start, DenseRow<T>{operand.in.row<T>(at, head)},
-                   DenseRow<T>{operand.out.row<T>(at, head)});
-      }
-    }
-  }
-
-  struct Source {
-    AnyRow<Real> data;
-    Weights<Real> weights;
-    Real scale;
-
-    [[nodiscard]] ROPEKIT_INLINE Values read(uint32_t channel, uint32_t count) const {
-      const Values values = data.read(channel, count);
-      return weights.row.data == nullptr ? values : values * scale * weights.read(channel, count);
-    }
-  };
-
-  struct Sink {
-    AnyRow<Real> out;
-    AnyRow<Real> cache;
-    Real cache_scale;
-    bool eager;
-
-    ROPEKIT_INLINE void write(uint32_t channel, uint32_t count, Values values) const {
-      if (out.data != nullptr) out.write(channel, count, values);
-      if (cache.data == nullptr) return;
-      if (eager) values = settled<T>(values);
-      cache.write(channel, count, cache_scale == 1 ? values : values / cache_scale);
-    }
-  };
-
-  [[nodiscard]] Real sum_of_squares(const core::Operand& operand, core::Token at, uint32_t begin,
-                                    uint32_t end) const {
-    Values total{};
-    for (uint32_t head = begin; head < end; ++head) {
-      const auto row = AnyRow<Real>::of(operand.in, job_.problem.dtype, at, head);
-      Values sum{};
-      for_vectors<Real>(0, operand.head_size, [&](uint32_t channel, uint32_t count) {
-        const Values values = row.read(channel, count);
-        sum += values * values;
-      });
-      total += sum;
-    }
-    return sum_of_lanes<Real>(total);
-  }
-
-  void general_heads(uint32_t index, uint32_t token) {
+  // Whether each of an operand's tensors is dense and of the data's type, and is rounded once.
+  [[nodiscard]] bool is_uniform(uint32_t index) const {
     const core::Operand& operand = job_.problem.operands[index];
     const core::Norm& norm = job_.stages.norms[index];
-    const core::Place& place = tile_.place(token);
-    if (place.fate == core::Fate::skip) return;
-    const core::Token at = address_of(place);
-    const bool normalises = norm.weight != nullptr && place.fate == core::Fate::rotate;
-    for_roots(operand, norm, [&](uint32_t begin, uint32_t end) {
-      const Real scale =
-          normalises ? core::inverse_rms(norm, sum_of_squares(operand, at, begin, end)) : 1;
-      for (uint32_t head = begin; head < end; ++head) {
-        if (!normalises) copy_unchanged<T>(operand, at, head, place.fate == core::Fate::pass);
-        if (place.fate == core::Fate::rotate) general_head(index, token, head, scale);
-      }
-    });
+    const core::Cache& cache = job_.stages.caches[index];
+    const int32_t own = job_.problem.dtype;
+    const auto fits = [&](const void* data, int32_t dtype, int64_t stride) {
+      return data == nullptr || (dtype == own && stride == 1);
+    };
+    return !job_.problem.window.eager && operand.in.channel == 1 &&
+           fits(operand.out.data, own, operand.out.channel) &&
+           fits(norm.weight, norm.dtype, norm.channel) &&
+           fits(cache.rows.data, cache.dtype, cache.rows.channel);
   }
 
-  void general_head(uint32_t index, uint32_t token, uint32_t head, Real scale) {
+  [[nodiscard]] bool takes_several_tokens() const {
     const core::Problem& problem = job_.problem;
-    const core::Operand& operand = problem.operands[index];
-    const core::Norm& norm = job_.stages.norms[index];
-    const core::Cache& cache = job_.stages.caches[index];
-    const core::Place& place = tile_.place(token);
-    const core::Token at = address_of(place);
-    const Source source{AnyRow<Real>::of(operand.in, problem.dtype, at, head), {norm, head}, scale};
-    Sink sink{AnyRow<Real>::of(operand.out, problem.dtype, at, head),
-              {},
-              static_cast<Real>(cache.scale),
-              problem.window.eager};
-    if (cache.rows.data != nullptr) {
-      sink.cache = AnyRow<Real>::of(cache.rows, cache.dtype,
-                                    core::page_and_row(job_.stages, place.slot), head);
-    }
-    if (operand.window_width > 0) tile_.turn(token, operand.window_start, source, sink);
+    return !problem.fused && core::is_head_major(problem) && is_plain(core::kQ) &&
+           (problem.operands[core::kK].heads == 0 || is_plain(core::kK));
+  }
 
-    if (norm.weight == nullptr) sink.out.data = nullptr;  // those channels are copied bit for bit
-    if (sink.out.data == nullptr && sink.cache.data == nullptr) return;
-    for_other_channels<Real>(operand, [&](uint32_t channel, uint32_t count) {
-      sink.write(channel, count, source.read(channel, count));
-    });
+  void visit(uint32_t index, uint32_t tokens) {
+    const core::Operand& operand = job_.problem.operands[index];
+    if (operand.heads == 0) return;
+    if (is_plain(index)) return tokens == 1 ? along_heads(operand) : along_tokens(operand, tokens);
+    if (is_uniform(index)) return Staged<DenseRow<T>>(job_, index, tile_, token_, later_).run();
+    Staged<AnyRow<Real>>(job_, index, tile_, token_, later_).run();
+  }
+
+  // The row of `head`, which prefetches that of `later_head` in the token `later`.
+  [[nodiscard]] DenseRow<T> row(const core::Heads& heads, uint32_t head, core::Token later,
+                                uint32_t later_head) const {
+    T* data = heads.row<T>(token_, head);
+    return {data, heads.row<T>(later, later_head) - data};
+  }
+
+  void along_heads(const core::Operand& operand) {
+    plain_run(job_.problem, operand, tile_,
+              Run<T>{operand.heads, row(operand.in, 0, later_, 0), row(operand.out, 0, later_, 0),
+                     operand.in.head, operand.out.head, 0});
+  }
+
+  void along_tokens(const core::Operand& operand, uint32_t tokens) {
+    for (uint32_t head = 0; head < operand.heads; ++head) {
+      const uint32_t next = head + 1 < operand.heads ? head + 1 : 0;
+      const core::Token later = next > 0 ? token_ : later_;
+      plain_run(
+          job_.problem, operand, tile_,
+          Run<T>{tokens, row(operand.in, head, later, next), row(operand.out, head, later, next),
+                 operand.in.token.inner, operand.out.token.inner, tile_.stride()});
+    }
   }
 
   const core::Job& job_;
-  const bool head_major_;
-  Tile<T> tile_;
+  Tile<Real> tile_;
+  core::Token token_{};  // where the tile begins in memory
+  core::Token later_{};  // and where prefetching does
 };
 
 }  // namespace ropekit::cpu::ROPEKIT_ISA

@@ -10,6 +10,8 @@
 #include <immintrin.h>
 #endif
 
+#define ROPEKIT_INLINE_LAMBDA __attribute__((always_inline))
+
 namespace ropekit::cpu::ROPEKIT_ISA {
 
 #if defined(__AVX512F__)
@@ -59,8 +61,17 @@ ROPEKIT_INLINE Floats widen_halves(Halves halves) {
 // subnormals.
 ROPEKIT_INLINE Words round_to_bfloat16(Floats values) {
   const auto bits = core::bit_cast<Words>(values);
-  const Words rounded = bits + 0x7fffU + ((bits >> 16) & 1U);
-  return values == values ? rounded : Words{} + 0x7fff0000U;  // NOLINT(misc-redundant-expression)
+  // NOLINTNEXTLINE(misc-redundant-expression)
+  const Words down = values == values ? bits + 0x7fffU : Words{} + 0x7fff0000U;
+#if defined(__AVX512F__)
+  const auto ties_down = core::bit_cast<__m512i>(down);
+  const __mmask16 odd =
+      _mm512_test_epi32_mask(core::bit_cast<__m512i>(bits), _mm512_set1_epi32(0x10000));
+  return core::bit_cast<Words>(
+      _mm512_mask_add_epi32(ties_down, odd, ties_down, _mm512_set1_epi32(1)));
+#else
+  return down + ((bits >> 16) & 1U);
+#endif
 }
 
 template <class T>
@@ -89,16 +100,30 @@ ROPEKIT_INLINE Halves narrow_to_halves(Floats values) {
   }
 }
 
-// The values that a store to T and a load would give.
-template <class T>
-ROPEKIT_INLINE Vector<core::RealFor<T>> settled(Vector<core::RealFor<T>> values) {
-  if constexpr (std::is_same_v<T, core::BFloat16>) {
-    return core::bit_cast<Floats>(round_to_bfloat16(values) & 0xffff0000U);
-  } else if constexpr (std::is_same_v<T, core::Float16>) {
-    return widen_halves<T>(narrow_to_halves<T>(values));
-  } else {
-    return values;
+// One shuffle of two vectors costs half as much as narrowing each.
+template <size_t... kLane>
+ROPEKIT_INLINE std::pair<Halves, Halves> narrow_both_to_bfloat16(Floats a, Floats b,
+                                                                 std::index_sequence<kLane...>) {
+  constexpr size_t kCount = sizeof...(kLane);
+  const auto both = __builtin_shufflevector(core::bit_cast<Vector<uint16_t>>(round_to_bfloat16(a)),
+                                            core::bit_cast<Vector<uint16_t>>(round_to_bfloat16(b)),
+                                            (2 * kLane + 1)..., (2 * (kCount + kLane) + 1)...);
+  return {__builtin_shufflevector(both, both, kLane...),
+          __builtin_shufflevector(both, both, (kCount + kLane)...)};
+}
+
+// The values that a store to a 16-bit `dtype` and a load would give. Other types change nothing.
+template <class Values>
+ROPEKIT_INLINE Values settled(int32_t dtype, Values values) {
+  if constexpr (std::is_same_v<Values, Floats>) {
+    if (dtype == ROPEKIT_BFLOAT16) {
+      return core::bit_cast<Floats>(round_to_bfloat16(values) & 0xffff0000U);
+    }
+    if (dtype == ROPEKIT_FLOAT16) {
+      return widen_halves<core::Float16>(narrow_to_halves<core::Float16>(values));
+    }
   }
+  return values;
 }
 
 // How a vector of T lies in memory.
@@ -131,6 +156,15 @@ ROPEKIT_INLINE void store_bytes(void* to, size_t bytes, Raw raw) {
   }
 #endif
   std::memcpy(to, &raw, bytes);
+}
+
+// Asks for the lines of `bytes` bytes that lie `distance` from `base`, which need not be mapped.
+ROPEKIT_INLINE void prefetch_bytes(const void* base, int64_t distance, size_t bytes) {
+  constexpr size_t kLineBytes = 64;
+  for (size_t line = 0; line < bytes; line += kLineBytes) {
+    const uintptr_t address = reinterpret_cast<uintptr_t>(base) + distance + line;
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(*-int-to-ptr)
+  }
 }
 
 // `count` consecutive elements, at most a vector's worth. Missing lanes are zero.
