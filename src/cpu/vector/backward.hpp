@@ -63,8 +63,14 @@ class Backward {
       }
       return;
     }
+    // Each head is summed apart, so that rounding errors do not pile up under a long root.
     Root root;
-    for (uint32_t head = begin; head < end; ++head) visit(index, head, root);
+    for (uint32_t head = begin; head < end; ++head) {
+      Root own;
+      visit(index, head, own);
+      root.squares += own.squares;
+      root.alignment += own.alignment;
+    }
     root.slope =
         core::NormSlope<Real>::of(job_.stages.norms[index], sum_of_lanes<Real>(root.squares),
                                   sum_of_lanes<Real>(root.alignment));
