@@ -1,0 +1,1 @@
+"""Puts ropekit's kernels into models of other libraries: `transformers` and `diffusers`."""
