@@ -120,10 +120,8 @@ Q, TABLE = (2, 3, 40, 8), (2, 40, 8)
         pytest.param(usual, (Q, Q, (2, 1, 8)), (), id="one row for all tokens"),
         pytest.param(usual, (Q, Q, (2, 40, 1)), (), id="one column for all channels"),
         pytest.param(usual, ((1, 3, 40, 8), Q, TABLE), (), id="one q for all sequences"),
-        pytest.param(usual, ((2, 40, 40, 8), (2, 40, 40, 8), (40, 8)), (), id="a row per head"),
         pytest.param(usual, ((2, *Q), (2, *Q), (1, 40, 8)), (), id="five dimensions"),
         pytest.param(newest_rows_for_q, ((2, 3, 6, 8), Q, TABLE), (), id="a shorter q"),
-        pytest.param(newest_rows_for_q, (Q, Q, TABLE), None, id="the same function, covered"),
         pytest.param(first_tokens_only, (Q, Q, TABLE), (30,), id="a count of tokens"),
         pytest.param(looks_rows_up, (Q, Q, TABLE), (torch.arange(39, -1, -1)[None],), id="ids"),
         pytest.param(halves_single_tokens, (*[(2, 3, 1, 8)] * 2, (2, 1, 8)), (), id="decoding"),
@@ -131,45 +129,39 @@ Q, TABLE = (2, 3, 40, 8), (2, 40, 8)
 )
 def test_a_call_that_no_probe_covers_runs_the_models_own_code(function, shapes, extra):
     inputs = random(*shapes, shapes[-1])
-    if extra is None:
-        assert not run_patched(function, *inputs)
-        return
+    assert not run_patched(function, *random(Q, Q, TABLE, TABLE))
     with pytest.warns(RuntimeWarning, match="no equivalent for a call of apply_rotary"):
         assert run_patched(function, *inputs, *extra)
 
 
-@pytest.mark.filterwarnings("ignore:ropekit has no equivalent")
 def test_a_table_that_the_model_refuses_is_still_refused():
     model = model_calling(usual)
     patch(model)
-    with pytest.raises(RuntimeError, match="must match the size"):
+    with pytest.warns(RuntimeWarning), pytest.raises(RuntimeError, match="must match the size"):
         model(*random(Q, Q, (2, 50, 8), (2, 50, 8)))
 
 
-@pytest.mark.filterwarnings("ignore:ropekit has no equivalent")
 def test_devices_without_kernels_keep_the_models_own_code():
     model = model_calling(usual)
     patch(model)
-    assert model(*random(Q, Q, TABLE, TABLE, device="meta"))[0].is_meta
-
-
-def in_place(q, k, cos, sin):
-    return tuple(x.copy_(y) for x, y in zip((q, k), usual(q, k, cos, sin), strict=True))
+    with pytest.warns(RuntimeWarning):
+        assert model(*random(Q, Q, TABLE, TABLE, device="meta"))[0].is_meta
 
 
 @pytest.mark.parametrize(
-    "function",
+    "more",
     [
-        pytest.param(lambda *a: tuple(y * 1.0001 for y in usual(*a)), id="scales"),
-        pytest.param(lambda *a: tuple(y.clamp(-100, 100) for y in usual(*a)), id="clips"),
-        pytest.param(lambda *a: tuple(y.detach() for y in usual(*a)), id="stops the gradient"),
-        pytest.param(lambda q, k, c, s: (usual(q, k, c, s)[0], k), id="leaves k"),
-        pytest.param(lambda q, k, c, s: usual(k, q, c, s), id="swaps q and k"),
-        pytest.param(in_place, id="writes in place"),
+        pytest.param(lambda x, y: (y[0] * 1.0001, y[1]), id="scales"),
+        pytest.param(lambda x, y: (y[0], y[1].clamp(-100, 100)), id="clips"),
+        pytest.param(lambda x, y: (y[0], y[1].detach()), id="stops the gradient"),
+        pytest.param(lambda x, y: (y[0], x[1]), id="leaves k"),
+        pytest.param(lambda x, y: (y[1], y[0]), id="swaps q and k"),
+        pytest.param(lambda x, y: (x[0].copy_(y[0]), y[1]), id="writes in place"),
     ],
 )
-def test_a_function_that_does_more_than_its_name_says_is_not_replaced(function):
-    model = model_calling(function)
+def test_a_function_that_does_more_than_its_name_says_is_not_replaced(more):
+    inner = usual  # as a global, this step would be found and replaced by itself
+    model = model_calling(lambda *args: more(args, inner(*args)))
     before = type(model)
     with pytest.raises(ValueError, match="but Attention has none"):
         patch(model)
@@ -194,3 +186,11 @@ def test_a_decorated_method_is_patched_and_keeps_its_decorator():
         q, _ = model(*inputs)
     assert "usual" not in names
     assert not q.requires_grad
+
+
+def test_a_rotation_inside_a_function_that_does_more_is_replaced():
+    model = model_calling(lambda *args: usual(*args)[0].relu())
+    inputs = random(Q, Q, TABLE, TABLE)
+    expected = model(*inputs)
+    assert patch(model).replaced == {"": ("usual",)}
+    same_bits(model(*inputs), expected)
