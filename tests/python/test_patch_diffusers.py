@@ -123,16 +123,6 @@ def test_it_compiles_to_one_graph(case):
     assert "ops.ropekit" in graphs[0].print_readable(print_output=False)
 
 
-def test_skip_layer_guidance_still_knows_the_processor():
-    model, inputs = flux()
-    other = copy.deepcopy(model)
-    patch(model)
-    skip = diffusers.hooks.LayerSkipConfig([0], "transformer_blocks", False, True, False)
-    for each in (model, other):
-        diffusers.hooks.apply_layer_skip(each, skip)
-    assert torch.equal(run(model, inputs)[0], run(other, inputs)[0])
-
-
 def test_a_pipeline_has_each_of_its_transformers_patched():
     parts = {"transformer": wan()[0], "transformer_2": wan()[0], "scheduler": None}
     handle = patch(types.SimpleNamespace(components=parts))

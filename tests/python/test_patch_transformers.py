@@ -26,9 +26,9 @@ def rotates_itself(model):
 
 def gradients(model):
     model.zero_grad()
-    batch = tokens(model.device)
+    batch = tokens(next(model.parameters()).device)
     model(batch, labels=batch, use_cache=False).loss.backward()
-    return {name: weight.grad for name, weight in model.named_parameters()}
+    return [weight.grad for weight in model.parameters()]
 
 
 def classes(model):
@@ -209,27 +209,39 @@ def test_generation_with_padding_and_a_cache_gives_the_same_tokens(device):
         assert torch.equal(model.generate(prompts, **options), expected)
 
 
-@pytest.mark.parametrize("model_type", ["llama", pytest.param("glm4", marks=pytest.mark.slow)])
-def test_one_compiled_graph_serves_every_length_and_trains(device, model_type):
-    # No other test uses this head size, so the first probe happens while compiling.
-    model = small_model(model_type, device, head_dim=24, num_hidden_layers=1).train()
-    reference, graphs = copy.deepcopy(model), []
-    patch(model)
-
+def compile_counting(model, graphs, **options):
     def backend(graph, inputs):
         graphs.append(graph.print_readable(print_output=False))
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     torch.compiler.reset()
-    compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=True)
-    for length in (11, 5, 17):
-        batch = tokens(device, 3, length)
-        got, expected = (m(batch, use_cache=False).logits for m in (compiled, reference))
-        torch.testing.assert_close(got, expected)
+    return torch.compile(model, backend=backend, fullgraph=True, **options)
+
+
+def test_a_patched_model_compiles_whole_and_trains(device):
+    # No other test uses this head size, so its probe runs during the compilation.
+    model = small_model("llama", device, head_dim=24, num_hidden_layers=1).train()
+    expected, graphs = gradients(model), []
+    patch(model)
+    torch.testing.assert_close(gradients(compile_counting(model, graphs)), expected)
     (graph,) = graphs
     assert "ops.ropekit" in graph
-    (got + expected).square().mean().backward()
-    torch.testing.assert_close(*([w.grad for w in m.parameters()] for m in (model, reference)))
+
+
+@pytest.mark.parametrize("model_type", ["llama", pytest.param("glm4", marks=pytest.mark.slow)])
+@torch.no_grad()
+def test_one_compiled_graph_serves_every_length(device, model_type):
+    model = small_model(model_type, device).model
+    attention, graphs = model.layers[0].self_attn, []
+    reference = copy.deepcopy(attention)
+    patch(model)
+    compiled = compile_counting(attention, graphs, dynamic=True)
+    for length in (11, 5, 2, 40):
+        x = torch.randn(3, length, 64, device=device)
+        tables = model.rotary_emb(x, torch.arange(length, device=device)[None])
+        torch.testing.assert_close(compiled(x, tables, None)[0], reference(x, tables, None)[0])
+    (graph,) = graphs
+    assert "ops.ropekit" in graph
 
 
 def test_export_traces_the_patched_model():

@@ -3,11 +3,9 @@
 from typing import Any
 
 import torch
-from diffusers.hooks._helpers import AttentionProcessorRegistry
 from diffusers.models.modeling_utils import ModelMixin
 
 from ropekit.integrations._patch import Patch
-from ropekit.integrations._variant import original_class
 
 __all__ = ["patch"]
 
@@ -30,18 +28,4 @@ def patch(model: Any) -> Patch:
         raise TypeError(
             f"model must be a torch.nn.Module or a pipeline, but got {type(model).__name__}"
         )
-    handle = Patch(type(model).__name__, roots)
-    for root in roots.values():
-        for kind in {type(getattr(module, "processor", None)) for module in root.modules()}:
-            _register_like_original(kind)
-    return handle
-
-
-def _register_like_original(processor: type) -> None:
-    # Skip-layer guidance looks a processor up by its exact class.
-    registry: Any = AttentionProcessorRegistry
-    try:
-        metadata = registry.get(original_class(processor))
-    except ValueError:
-        return
-    registry.register(processor, metadata)
+    return Patch(type(model).__name__, roots)
