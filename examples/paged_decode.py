@@ -79,7 +79,7 @@ class Engine:
 
 
 def attend(q: Tensor, k_cache: Tensor, v_cache: Tensor, slots: list[int]) -> Tensor:
-    """Causal attention of a sequence's newest queries. Keys and values come from the cache alone."""
+    """Causal attention of a sequence's newest queries. Keys and values come from the cache."""
     k, v = (cache.flatten(0, 1)[slots].transpose(0, 1) for cache in (k_cache, v_cache))
     visible = q.new_ones(len(q), len(slots), dtype=torch.bool).tril(len(slots) - len(q))
     heads = scaled_dot_product_attention(

@@ -174,6 +174,7 @@ def test_onnx_passes_the_standards_own_test_cases(device, launches, monkeypatch)
     rotaryembedding = pytest.importorskip("onnx.backend.test.case.node.rotaryembedding")
     # Each case announces itself to `expect`.
     cases = []
+
     def expect(node, inputs, outputs, **_):
         cases.append(({each.name: each.i for each in node.attribute}, inputs, outputs[0]))
 

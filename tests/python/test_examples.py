@@ -1,4 +1,4 @@
-"""The examples that run a transformers model. Each checks its own results, and uses a GPU if any."""
+"""The examples that run a transformers model. Each checks its own results, on a GPU if any."""
 
 import importlib.util
 from pathlib import Path

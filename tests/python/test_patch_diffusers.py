@@ -8,8 +8,9 @@ import torch
 
 diffusers = pytest.importorskip("diffusers")
 
-from ropekit.integrations.diffusers import patch  # noqa: E402
 from small_models import functions_run  # noqa: E402
+
+from ropekit.integrations.diffusers import patch  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error:ropekit has no equivalent")
 

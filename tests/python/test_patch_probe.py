@@ -4,9 +4,9 @@ import types
 
 import pytest
 import torch
+from small_models import functions_run
 
 from ropekit.integrations.transformers import patch
-from small_models import functions_run
 
 pytestmark = pytest.mark.filterwarnings("error:ropekit has no equivalent")
 
@@ -94,7 +94,8 @@ def first_tokens_only(q, k, cos, sin, limit=None):
     if limit is None:
         return turned
     return tuple(
-        torch.cat([y[:, :, :limit], x[:, :, limit:]], 2) for x, y in zip((q, k), turned, strict=True)
+        torch.cat([y[:, :, :limit], x[:, :, limit:]], 2)
+        for x, y in zip((q, k), turned, strict=True)
     )
 
 

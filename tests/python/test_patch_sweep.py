@@ -10,9 +10,10 @@ import torch
 
 transformers = pytest.importorskip("transformers")
 
+from small_models import functions_run, inputs_for, small_model  # noqa: E402
+
 from ropekit.integrations._variant import variant_of  # noqa: E402
 from ropekit.integrations.transformers import patch  # noqa: E402
-from small_models import functions_run, inputs_for, small_model  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error:ropekit has no equivalent")
 
@@ -87,7 +88,7 @@ def test_the_docs_list_each_model_with_a_rotation_that_stays():
         if not calls_rotation.search(path.read_text()):
             continue
         module = importlib.import_module(f"transformers.models.{path.parent.name}.{path.stem}")
-        for cls in vars(module).values():
+        for cls in list(vars(module).values()):
             if not isinstance(cls, type) or cls.__module__ != module.__name__:
                 continue
             methods = filter(inspect.isfunction, vars(cls).values())
@@ -96,4 +97,5 @@ def test_the_docs_list_each_model_with_a_rotation_that_stays():
                 staying.add(path.parent.name)
     page = (Path(__file__).parents[2] / "docs" / "integrations.md").read_text()
     assert staying
-    assert {name for name in staying if f"`{name}`" not in page} == set()
+    unlisted = sorted(name for name in staying if f"`{name}`" not in page)
+    assert not unlisted, " ".join(unlisted)

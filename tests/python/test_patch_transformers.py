@@ -11,9 +11,10 @@ from torch.nn.utils import parametrize
 
 transformers = pytest.importorskip("transformers")
 
-from ropekit.integrations.transformers import patch  # noqa: E402
 from small_models import functions_run, small_model, tokens  # noqa: E402
 from test_examples import SMOLLM2, load_example  # noqa: E402
+
+from ropekit.integrations.transformers import patch  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error:ropekit has no equivalent")
 
@@ -211,8 +212,9 @@ def test_generation_with_padding_and_a_cache_gives_the_same_tokens(device):
 
 def compile_counting(model, graphs, **options):
     def backend(graph, inputs):
-        graphs.append(graph.print_readable(print_output=False))
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        compiled = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        graphs.append(graph.print_readable(print_output=False))  # not before: tracing may restart
+        return compiled
 
     torch.compiler.reset()
     return torch.compile(model, backend=backend, fullgraph=True, **options)

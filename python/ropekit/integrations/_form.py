@@ -24,7 +24,8 @@ def form_of(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Form | None, l
     """A call's form, or None if no probe can reproduce it, and its tensors in order."""
     arguments: list[Argument] = []
     tensors: list[Tensor] = []
-    for key, value in (*enumerate(args), *kwargs.items()):
+    given: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+    for key, value in given:
         if isinstance(value, Tensor):
             arguments.append((key, "tensor", None))
             tensors.append(value)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -30,7 +30,7 @@ class Patch:
     def __init__(self, title: str, roots: dict[str, Module]) -> None:
         self._roots = roots
         # Every probe runs before the first change, so a failure leaves the model as it was.
-        variant = functools.cache(variant_of)
+        variant: Callable[[type], type] = functools.cache(variant_of)
         found = [
             (path, module, host, variant(type(host)))
             for path, module, host in self._hosts()

@@ -6,6 +6,7 @@ very same columns. Nothing is assumed about the model's real tables.
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
@@ -42,7 +43,9 @@ def recipes_for(function: Function, form: Form) -> tuple[Recipe, ...]:
 
 def is_rotation(function: Function) -> bool:
     """Whether the function has a recipe for any of the forms in which models call one."""
-    return any(recipes_for(function, form) for form in _usual_forms())
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # most of these calls are wrong for any one function
+        return any(recipes_for(function, form) for form in _usual_forms())
 
 
 def _usual_forms() -> Iterator[Form]:
