@@ -27,7 +27,7 @@ def given_outputs(k: Array | None, inplace: bool, out: Any) -> tuple[Array, Arra
     """The arrays in an ``out`` argument."""
     if inplace:
         raise ValueError("inplace=True and out cannot be given together")
-    is_pair = isinstance(out, tuple | list)
+    is_pair = isinstance(out, (tuple, list))
     if k is None and not is_pair:
         return out, None
     if k is not None and is_pair and len(out) == 2 and out[0] is not None and out[1] is not None:

@@ -70,13 +70,11 @@ def test_a_compiled_norm_in_place_on_its_own_input_keeps_the_old_values(device):
     x, weight = randn(3, 2, 8, device=device, grad=True), randn(8, device=device, grad=True)
 
     def function(x, inplace):
-        return ROPE(x, norm=ropekit.Norm(weight, eps=1e-6), inplace=inplace).sin().sum()
+        return ROPE(x, norm=ropekit.Norm(weight, eps=1e-6), inplace=inplace)
 
-    expected = torch.autograd.grad(function(x, False), (x, weight))
-    backend = "aot_eager_decomp_partition"
-    assert_same(
-        torch.autograd.grad(compiled(function, backend)(x * 1, True), (x, weight)), expected
-    )
+    expected = torch.autograd.grad(function(x, False), (x, weight), x)
+    result = compiled(function, "inductor")(x * 1, True)
+    assert_same(torch.autograd.grad(result, (x, weight), x), expected)
 
 
 def test_packed_qkv_compiles_once_for_all_lengths_and_is_not_copied(device):
@@ -201,7 +199,8 @@ def test_every_op_passes_opcheck(device):
         ROPE(q, k, inplace=True, store=ropekit.Store(cache, slots, v=v, v_cache=cache.clone()))
         ROPE.shift(cache, slots, 2)
         ROPE.tables(slots)
-    assert len(calls.arguments) == 5
+    calls.arguments[torch.ops.ropekit.snapshot.default] = (q,)
+    assert len(calls.arguments) == 6
     for op, arguments in calls.arguments.items():
         learns = op is torch.ops.ropekit.rotate.default
         torch.library.opcheck(
@@ -221,6 +220,7 @@ def test_the_schemas_that_exported_programs_hold_stay_as_they_are():
         "rotate_(Tensor(a!) q_out, Tensor(b!)? k_out, Tensor(c!)? k_cache, Tensor(d!)? v_cache, "
         f"Tensor? slots, Tensor? v, float? k_scale, float? v_scale, Tensor? q, {call}) -> ()",
         f"norm_backward(Tensor q_out_grad, Tensor? k_out_grad, Tensor q, {call}) -> Tensor[]",
+        "snapshot(Tensor x) -> Tensor",
         "tables(Tensor positions, SymInt? seq_len, str rope, ScalarType dtype) -> (Tensor, Tensor)",
         "shift_(Tensor(a!) k_cache, Tensor slots, Tensor? deltas, SymInt delta, SymInt? seq_len, "
         "str rope) -> ()",

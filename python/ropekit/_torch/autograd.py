@@ -236,9 +236,11 @@ def _rotate_kernel(*arguments: Any) -> Any:
 def with_own_inputs(call: Rotation) -> Rotation:
     """The call on copies of q and k, if its backward pass may read them after they are gone."""
     # Under functorch, requires_grad speaks only for the innermost transform.
-    if not may_have_tangents() and not derivatives.reads_inputs(call, _requiring_gradient(call)):
+    transformed = may_have_tangents()
+    if not transformed and not derivatives.reads_inputs(call, _requiring_gradient(call)):
         return call
-    return call._replace(q=call.q.clone(), k=None if call.k is None else call.k.clone())
+    copy = torch.clone if transformed or _have_tangent(call[:2]) else ops.snapshot
+    return call._replace(q=copy(call.q), k=None if call.k is None else copy(call.k))
 
 
 def write_by_copy(call: Rotation, out: Pair) -> None:
@@ -273,6 +275,7 @@ def _without_derivative(op: Any, name: str, written: int = 0) -> Callable[..., A
 
 
 def register() -> None:
+    torch.library.register_autograd(ops.snapshot, lambda ctx, grad: grad, lib=ops.LIBRARY)
     for op, kernel in (
         (ops.rotate_op, _rotate_kernel),
         (ops.rotate_, _write_kernel),

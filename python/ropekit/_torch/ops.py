@@ -115,6 +115,10 @@ rotate_ = _define(
 LIBRARY.impl(rotate_, torch.library.fallthrough_kernel, "Negative")
 
 
+# Inductor drops a clone and saves the original, even if that is a graph input and is overwritten.
+snapshot = _define("snapshot(Tensor x) -> Tensor", torch.clone, torch.empty_like)
+
+
 def _norm_backward(q_grad: Tensor, k_grad: MaybeTensor, *call: Any) -> list[Tensor]:
     return run_norm_backward(Rotation(*call), q_grad, k_grad)
 

@@ -82,7 +82,8 @@ def tables(rope: RopeSettings, positions: Any, dtype: Any, seq_len: int | None) 
     if _has_dtensor((positions,)):
         _refuse_dtensor("tables")
     if not isinstance(dtype, torch.dtype):
-        dtype = getattr(torch, dtype if isinstance(dtype, str) else np.dtype(dtype).name)
+        # The default is spelled so, and the compiler need not trace NumPy for it.
+        dtype = torch.float32 if dtype == "float32" else getattr(torch, np.dtype(dtype).name)
     return ops.tables(positions, length_of(seq_len), rope._spec, dtype)
 
 
@@ -94,8 +95,10 @@ def shift(rope: RopeSettings, k_cache: Any, slots: Any, delta: Any, seq_len: int
     if _has_dtensor(arrays):
         _refuse_dtensor("shift")
     require_tensor(k_cache, "k_cache")
+    slots = tensor_of(slots, "slots")
+    require_tensor(slots, "slots")
     deltas, delta = tensor_or_integer(delta, "delta")
-    ops.shift_(k_cache, tensor_of(slots, "slots"), deltas, delta, length_of(seq_len), rope._spec)
+    ops.shift_(k_cache, slots, deltas, delta, length_of(seq_len), rope._spec)
 
 
 def _is_direct(arrays: tuple[Any, ...]) -> bool:
