@@ -35,6 +35,8 @@ def diagnose(source: Source, model: ropekit.Rope | None = None) -> Diagnosis:
             )
         if result.explained and not result.has("irregular_positions"):
             return result
+        if not swap and result.has("unconfirmed"):
+            return result
         if best is None or (result.explained, bool(result.pairing)) > (
             best.explained,
             bool(best.pairing),
@@ -108,6 +110,7 @@ def _explain(source: Source, sample: Sample, model: ropekit.Rope | None) -> Diag
             if result.explained:
                 return result
             fallback = fallback if fallback.findings else result
+            break  # the angles fit, so other formulas would fail on the same values
         if options and not fallback.findings:
             fallback = partial_answer(sample, options)
     return fallback
