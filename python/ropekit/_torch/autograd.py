@@ -221,8 +221,8 @@ def _rotate_kernel(*arguments: Any) -> Any:
     tangents = Rotation(*found, *call[TENSORS:])
     if tangents.positions is not None:
         raise ValueError("positions must not have a tangent; detach them, or pass angles")
-    primals = Rotation(
-        *(torch._unpack_dual(field, 0)[0] if _is_real(field) else field for field in arguments)
+    primals = Rotation._make(
+        torch._unpack_dual(field, 0)[0] if _is_real(field) else field for field in arguments
     )
     moving = [tangent is not None for tangent in found]
     for side in (0, 1):
