@@ -401,7 +401,7 @@ def read_table() -> dict[str, Row]:
 def table_source(rows: dict[str, Row], without_rope: list[str]) -> str:
     names = " ".join(f'"{name}",' for name in without_rope)
     lines = [
-        f"// Written by scripts/derive_model_types.py from transformers {transformers.__version__}. Do not edit.",
+        "// Written by scripts/derive_model_types.py. Do not edit.",
         "// clang-format off",
         f"constexpr std::array<Row, {len(rows)}> kRows{{{{",
         *(f'{{"{name}", R"({json.dumps(row)})"}},' for name, row in rows.items()),

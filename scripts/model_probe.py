@@ -52,6 +52,7 @@ COMPLETIONS: dict[str, dict[str, Any]] = {
     "dbrx": {"attn_config": {"rope_theta": 10000.0, "clip_qkv": 8.0}, "d_model": 2048},
     "deepseek_ocr2_text": {**_EXPERTS, "mlp_layer_types": ["dense"] * 6},
     "deepseek_v2": _EXPERTS,
+    "deepseek_v4": {"layer_types": ["sliding_attention", "compressed_sparse_attention"] * 3},
     "diffusion_gemma_text": {"num_experts": 2, "top_k_experts": 1, "moe_intermediate_size": 8},
     "dots1": {**_EXPERTS, "n_routed_experts": 4, "n_shared_experts": 1},
     "esm": {"position_embedding_type": "rotary", "vocab_size": 8, "pad_token_id": 1},

@@ -1,4 +1,4 @@
-"""Runs the config tests, and keeps each config that they read as a seed for the fuzzer."""
+"""Runs the config tests, and keeps each config that they read as a seed, with one per type."""
 
 import hashlib
 import re
@@ -23,19 +23,13 @@ def main(corpus, dictionary):
 
     corpus.mkdir(parents=True, exist_ok=True)
     _core.Rope.from_config = staticmethod(read_and_keep)
-    status = pytest.main(
-        [
-            "-q",
-            *map(str, Path("tests/python").glob("test_config*.py")),
-            "tests/python/test_model_types.py",
-        ]
-    )
+    status = pytest.main(["-q", *map(str, Path("tests/python").glob("test_config*.py"))])
+    table = Path("src/frequencies/config/model_types.inc").read_text().partition("kWithoutRope")[0]
+    for name in re.findall(r'^\{"(.+?)"', table, re.M):
+        (corpus / name).write_text(f'{{"model_type": "{name}", "num_hidden_layers": 4}}')
 
     sources = "".join(path.read_text() for path in Path("src/frequencies").rglob("*.*pp"))
-    sources += (
-        Path("src/frequencies/config/model_types.inc").read_text().partition("kWithoutRope")[0]
-    )
-    words = sorted(set(re.findall(r'"(\w+)"', sources)))
+    words = sorted(set(re.findall(r'"(\w+)"', sources + table)))
     dictionary.write_text("".join(f'"\\"{word}\\""\n' for word in words))
     return status
 

@@ -95,8 +95,10 @@ def test_a_missing_file_is_named(tmp_path):
         ({"rope_scaling": {"type": "spiral"}}, r'rope_scaling.type must be one of .*"spiral"'),
         ({"rope_scaling": {"factor": 4}}, "rope_scaling.factor is 4, but rope_type is missing"),
         ({"rope_scaling": {"rope_type": "linear"}}, "needs scaling.factor"),
-        ({"rope_scaling": {"rope_type": "linear", "factor": 0}}, "factor must be positive, but got 0"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4, "attn_factor": 0.9}}, "attn_factor is 0.9"),
+        ({"rope_scaling": {"rope_type": "linear", "factor": 0}},
+         "factor must be positive, but got 0"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 4, "attn_factor": 0.9}},
+         "attn_factor is 0.9"),
         ({"rope_scaling": {"type": "su", "short_factor": [1] * 3, "long_factor": [1] * 32}},
          "short_factor must have one value per pair, 32, but has 3"),
         ({"rope_scaling": "yarn"}, 'rope_scaling must be an object, but got "yarn"'),
@@ -120,6 +122,10 @@ def test_a_missing_file_is_named(tmp_path):
         ({"model_type": "falcon", "alibi": True}, "alibi is false, but it is true"),
         ({"model_type": "zamba2"}, "use_mem_rope is true, but it is false"),
         ({"model_type": "llava"}, "text_config is missing"),
+        ({"model_type": "llava", "text_config": {}, "rope_scaling": {"factor": 4}},
+         "rope_scaling.factor is 4, but the language model reads only text_config"),
+        ({"rope_theta": ["x" * 10**6] * 9},
+         r'rope_theta must be a number, but got \["x{78}\.\.\.$'),
         ({"model_type": "pixtral"}, "Rope.axial"),
         ({"model_type": "qwen2_vl"}, r"mrope_section must add up to the 32 pairs.*\[16,24,24\]"),
     ],
@@ -176,7 +182,7 @@ def test_an_unknown_model_gets_no_default_and_no_key_is_passed_over():
 
 def test_layer_types_that_differ_must_be_chosen():
     with pytest.raises(
-        ValueError, match='layer_type is required.*"sliding_attention", "full_attention"'
+        ValueError, match=r'layer_type is required.*"sliding_attention", "full_attention"'
     ):
         Rope.from_config({"model_type": "gemma3_text"})
     with pytest.raises(

@@ -40,7 +40,9 @@ GEMMA4 = model(
     "gemma4_text", 2816, 16, head_dim=256, global_head_dim=512,
     layer_types=["sliding_attention", "full_attention"],
     rope_parameters={
-        "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+        "full_attention": {
+            "rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6,
+        },
         "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
     },
 )  # fmt: skip
@@ -145,7 +147,10 @@ def test_multimodal_models_share_pairs_among_axes_in_their_own_ways():
         (model("llama", 4096, 32, rope_scaling=None), Rope(128)),
         (model("qwen3", 1024, 16, head_dim=128, rope_theta=1e6), Rope(128, theta=1e6)),
         (model("phi", 2560, 32, partial_rotary_factor=0.4), Rope(80, rotary_dim=32)),
-        (model("gpt_neox", 2048, 16, rotary_pct=0.5, rotary_emb_base=500), Rope(128, theta=500, rotary_dim=64)),
+        (
+            model("gpt_neox", 2048, 16, rotary_pct=0.5, rotary_emb_base=500),
+            Rope(128, theta=500, rotary_dim=64),
+        ),
         (
             {"model_type": "gptj", "n_embd": 2048, "n_head": 16, "rotary_dim": 32},
             Rope(128, pairing="interleaved", rotary_dim=32),
@@ -158,15 +163,23 @@ def test_multimodal_models_share_pairs_among_axes_in_their_own_ways():
             {
                 "model_type": "internvl_chat",
                 "llm_config": model(
-                    "internlm2", 2048, 16, rope_theta=1e6, max_position_embeddings=512,
+                    "internlm2",
+                    2048,
+                    16,
+                    rope_theta=1e6,
+                    max_position_embeddings=512,
                     rope_scaling={"type": "dynamic", "factor": 2.0},
                 ),
             },
-            Rope(128, theta=1e6, scaling={"rope_type": "dynamic", "factor": 2, "max_position_embeddings": 512}),
+            Rope(
+                128,
+                theta=1e6,
+                scaling={"rope_type": "dynamic", "factor": 2, "max_position_embeddings": 512},
+            ),
         ),
         ({"model_type": "llava", "text_config": {"rope_theta": 5e5}}, Rope(128, theta=5e5)),
     ],
-)  # fmt: skip
+)
 def test_older_spellings(config, expected):
     assert Rope.from_config(config) == expected
 

@@ -16,14 +16,29 @@ using core::require;
 constexpr size_t kMaxShown = 80;
 constexpr size_t kMaxMembers = 64;
 
+// ASCII only, so that a message is valid text and moves no terminal's cursor.
+std::string escaped(std::string_view text) {
+  return Json(text.substr(0, kMaxShown)).dump(-1, ' ', true, Json::error_handler_t::replace);
+}
+
+// Stops early, so that showing a huge value costs no more than showing a small one.
+void append_start(const Json& value, std::string& text) {
+  if (!value.is_structured()) {
+    text += value.is_string() ? escaped(value.get_ref<const std::string&>()) : value.dump();
+    return;
+  }
+  text += value.is_array() ? '[' : '{';
+  for (auto item = value.begin(); item != value.end() && text.size() <= kMaxShown; ++item) {
+    if (item != value.begin()) text += ',';
+    if (value.is_object()) text += escaped(item.key()) + ':';
+    append_start(*item, text);
+  }
+  text += value.is_array() ? ']' : '}';
+}
+
 std::string shortened(std::string text) {
   if (text.size() > kMaxShown) text.replace(kMaxShown, std::string::npos, "...");
   return text;
-}
-
-// ASCII only, so that a message is valid text and moves no terminal's cursor.
-std::string escaped(const Json& value) {
-  return shortened(value.dump(-1, ' ', true, Json::error_handler_t::replace));
 }
 
 size_t end_of_string(std::string_view text, size_t quote) {
@@ -76,7 +91,7 @@ std::string reason(const Json::exception& error) {
 
 }  // namespace
 
-std::string in_quotes(std::string_view text) { return escaped(text.substr(0, 2 * kMaxShown)); }
+std::string in_quotes(std::string_view text) { return shortened(escaped(text)); }
 
 Field::Field(std::shared_ptr<const Json> value, std::string path)
     : value_(std::move(value)), path_(std::move(path)) {}
@@ -101,7 +116,13 @@ bool Field::is_object() const { return value_ && value_->is_object(); }
 bool Field::is_list() const { return value_ && value_->is_array(); }
 bool Field::is_text() const { return value_ && value_->is_string(); }
 bool Field::is_boolean() const { return value_ && value_->is_boolean(); }
-std::string Field::shown() const { return value_ ? escaped(*value_) : "nothing"; }
+
+std::string Field::shown() const {
+  if (!value_) return "nothing";
+  std::string text;
+  append_start(*value_, text);
+  return shortened(text);
+}
 
 Field Field::operator[](std::string_view key) const {
   const bool plain = key.size() <= kMaxShown && std::all_of(key.begin(), key.end(), [](char c) {

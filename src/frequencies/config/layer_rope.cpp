@@ -233,6 +233,7 @@ class LayerReader {
   // with. Only a known key of another scaling is harmless.
   void check_scaling_keys(const Scaling& scaling) const {
     const Field& dict = scaling_dict_;
+    if (dict.holds_an_object()) dict.refuse("hold no further dicts");
     for (const std::string& key : dict.keys()) {
       require(
           !dict[key] || is_scaling_key(key) ||

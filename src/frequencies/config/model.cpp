@@ -83,6 +83,17 @@ Field nested_text_config(const Field& config) {
   return {};
 }
 
+// transformers never reads a scaling that was added beside the text config, instead of inside it.
+void check_no_scaling_beside(const Field& inner, const Field& outer) {
+  const auto factor_of = [](const Field& config) {
+    return config["rope_scaling"]["factor"] | config["rope_parameters"]["factor"];
+  };
+  const Field factor = factor_of(outer);
+  require(!factor || factor_of(inner), factor.path(), " is ", factor.shown(),
+          ", but the language model reads only ", inner.path(),
+          ": move the scaling there, or give scaling");
+}
+
 void check_switches(const Model& model) {
   for (const std::string& key : model.fact("needs").keys()) {
     const Field needed = model.fact("needs")[key];
@@ -175,6 +186,7 @@ Model find_language_model(const Field& config, const Field& overrides) {
     const Field inner = row ? model.file[row["text"].text()] : nested_text_config(model.file);
     require(inner || row["flat"], inner.path(), " is missing, and ", model.label(),
             " keeps its language model's settings there");
+    if (inner && !overrides["scaling"].is_present()) check_no_scaling_beside(inner, model.file);
     const bool names_type = inner["model_type"] && !row["fixed_text_type"];
     const Field type = names_type ? inner["model_type"] : row["text_type"];
     model.type = type ? type.text() : "";

@@ -1,4 +1,4 @@
-// Written by scripts/derive_model_types.py from transformers 5.17.0. Do not edit.
+// Written by scripts/derive_model_types.py. Do not edit.
 // clang-format off
 constexpr std::array<Row, 369> kRows{{
 {"EvollaModel", R"({"pairing": "half", "defaults": {"hidden_size": 4096, "num_attention_heads": 32, "num_hidden_layers": 32, "max_position_embeddings": 8192, "rope_theta": 500000.0}})"},
