@@ -4,6 +4,7 @@
 
 #include "core/draft.hpp"
 #include "core/error.hpp"
+#include "core/positions.hpp"
 
 namespace ropekit::core {
 namespace {
@@ -174,6 +175,8 @@ void describe_shift(const Angles& angles, const ropekit_shift& shift, Job& job) 
   if (window.pairing == ROPEKIT_INTERLEAVED_TO_HALF) window.pairing = ROPEKIT_HALF;
   add_window(problem, window, false);
 
+  require(shift.delta >= -kMaxOffset && shift.delta <= kMaxOffset,
+          "delta must lie within +-2^61, but got ", shift.delta);
   add_positions(draft, ropekit_call{.offset = shift.delta}, 0, kIndexTypes);
   problem.positions.plain = given(shift.deltas);
   problem.positions.ignores_index = !given(shift.deltas);
