@@ -112,3 +112,11 @@ def test_a_missing_or_cut_file_is_named_with_its_right_size(tmp_path, capsys, ke
     assert (
         not output and message.count("\n") == 1 and "k_roped.bin" in message and "5120" in message
     )
+
+
+def test_what_explains_q_is_not_claimed_for_an_unrelated_k(tmp_path, capsys):
+    write_dump(tmp_path, {"theta": 1e4})
+    edit(tmp_path / "k_roped.bin", ..., np.random.default_rng(9).normal(size=(5, 4, 128)))
+    _, result = check(capsys, tmp_path)
+    causes = {found["kind"]: found["tensors"] for found in result["causes"]}
+    assert causes == {"theta": ["q"], "unexplained": ["k"]}

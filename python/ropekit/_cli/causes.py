@@ -19,6 +19,7 @@ from ropekit._diagnosis.search import diagnose
 
 _Trial = tuple[float, str, str]  # error, kind, message
 _TRIED_TOKENS = 256
+_MOST_JOINED_VALUES = 1 << 18  # a diagnosis reads every head of this many
 _NOT_CAUSES = (
     "open",
     "assumed_width",
@@ -33,15 +34,16 @@ def add_causes(report: Report, dump: Dump, failed: dict[str, Array], tolerance: 
     tensors_of: dict[Finding, list[str]] = {}
     shown: tuple[str, Diagnosis] | None = None
     for name, ours in failed.items():
-        normed, roped = View.of(dump.normed[name][None]), View.of(dump.roped[name][None])
-        found = diagnose(Source(normed, roped))
+        found = _diagnose(dump.normed[name], dump.roped[name])
+        if shown and (found.open or not found.explained):
+            found = _diagnose_together(dump, name, shown[0]) or found
         report.data[name]["diagnosis"] = asdict(found)
         if found.explained and found.pairing and not shown:
             shown = name, found
         causes = (
             _not_finite(dump, name)
             or _misused_tables(dump, name, tolerance)
-            or _against_tables(found, diagnose(Source(normed, View.of(ours[None]))))
+            or _against_tables(found, _diagnose(dump.normed[name], ours))
             or [_unexplained(ours, dump.roped[name], tolerance)]
         )
         for cause in causes:
@@ -56,6 +58,19 @@ def add_causes(report: Report, dump: Dump, failed: dict[str, Array], tolerance: 
         report.say()
         report.say(f"What turned {shown[0]}_normed into {shown[0]}_roped", "bold")
         settings_table(report, shown[1])
+
+
+def _diagnose(before: Array, after: Array) -> Diagnosis:
+    return diagnose(Source(View.of(before[None]), View.of(after[None])))
+
+
+def _diagnose_together(dump: Dump, name: str, explained: str) -> Diagnosis | None:
+    """A few tokens of k's few heads may settle nothing, and yet agree with what q shows."""
+    if dump.normed[explained].size > _MOST_JOINED_VALUES:
+        return None
+    before, after = (np.hstack([t[name], t[explained]]) for t in (dump.normed, dump.roped))
+    found = _diagnose(before, after)
+    return found if found.explained else None
 
 
 def _not_finite(dump: Dump, name: str) -> list[Finding]:
