@@ -5,6 +5,7 @@ A framework that the caller has not imported cannot have made an array, so none 
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -23,6 +24,16 @@ def adopt_torch(torch: Any) -> None:
     _ALLOCATORS[torch.Tensor] = torch.empty_like
     if torch.__version__ >= (2, 5):  # before that, it takes one tensor at a time
         _VERSION_BUMPS[torch.Tensor] = torch._C._increment_version
+
+
+def index_of(value: Any, name: str) -> int:
+    """An int argument, which may be a NumPy integer or an array that holds one, but no bool."""
+    if not isinstance(value, bool) and hasattr(value, "__index__"):
+        try:
+            return operator.index(value)
+        except TypeError:  # every array has the method, whatever it holds
+            pass
+    raise TypeError(f"{name} must be an int, but got {type(value).__name__}")
 
 
 def is_torch(array: object) -> bool:

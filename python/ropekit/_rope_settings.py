@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import json
-import operator
 import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -13,6 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ropekit import _core
+from ropekit._arrays import index_of
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -201,9 +201,7 @@ class RopeSettings:
     def frequencies(self, seq_len: int | None = None) -> npt.NDArray[np.float64]:
         """Each pair's radians per position, for a sequence of ``seq_len`` or a short one."""
         if seq_len is not None:
-            if isinstance(seq_len, bool) or not hasattr(seq_len, "__index__"):
-                raise TypeError(f"seq_len must be an int, but got {seq_len!r}")
-            seq_len = operator.index(seq_len)
+            seq_len = index_of(seq_len, "seq_len")
             if not 0 < seq_len < 2**63:
                 raise ValueError(f"seq_len must be in [1, 2^63), but got {seq_len}")
         return np.array(self._native.frequencies(seq_len or 0), dtype=np.float64)

@@ -2,17 +2,9 @@
 
 from __future__ import annotations
 
-import operator
-
 import numpy as np
 
-from ropekit._arrays import Array, array_beside, namespace
-
-
-def _integer_of(value: int, name: str) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an int, but got {type(value).__name__}")
-    return operator.index(value)
+from ropekit._arrays import Array, array_beside, index_of, namespace
 
 
 def zigzag_positions(cu_seqlens: Array, *, rank: int, world_size: int) -> Array:
@@ -24,7 +16,7 @@ def zigzag_positions(cu_seqlens: Array, *, rank: int, world_size: int) -> Array:
     this waits for a GPU: call it once per batch, outside graphs.
     """
     namespace(cu_seqlens, "cu_seqlens")
-    rank, world_size = _integer_of(rank, "rank"), _integer_of(world_size, "world_size")
+    rank, world_size = index_of(rank, "rank"), index_of(world_size, "world_size")
     if not 0 < world_size < 2**31:
         raise ValueError(f"world_size must be in [1, 2^31), but got {world_size}")
     if not 0 <= rank < world_size:

@@ -251,11 +251,13 @@ bool has_length(nb::handle value) {
 }
 
 int64_t integer_of(nb::handle value, const char* name) {
-  core::require_type(PyIndex_Check(value.ptr()) != 0 && !PyBool_Check(value.ptr()), name,
-                     " must be an int, but got ", Py_TYPE(value.ptr())->tp_name);
   int overflow = 0;
   const int64_t result = PyLong_AsLongLongAndOverflow(value.ptr(), &overflow);
-  if (result == -1 && PyErr_Occurred() != nullptr) throw nb::python_error();
+  const bool failed = result == -1 && PyErr_Occurred() != nullptr;
+  if (failed && PyErr_ExceptionMatches(PyExc_TypeError) == 0) throw nb::python_error();
+  if (failed) PyErr_Clear();
+  core::require_type(!failed && !PyBool_Check(value.ptr()), name, " must be an int, but got ",
+                     Py_TYPE(value.ptr())->tp_name);
   if (overflow != 0) {
     core::fail(ROPEKIT_INVALID_VALUE, name, " must fit in 64 bits, but got ", text_of(value));
   }

@@ -1,6 +1,7 @@
 // The storage types, and their conversions to and from the type that the kernels compute in.
 #pragma once
 
+#include <bit>
 #include <type_traits>
 
 #include "core/portable.hpp"
@@ -134,9 +135,22 @@ ROPEKIT_INLINE uint32_t read_word(const void* address) {
   return word;
 }
 
-ROPEKIT_INLINE int64_t read_integer(const void* data, int32_t dtype, int64_t index) {
-  return dtype == ROPEKIT_INT64 ? static_cast<const int64_t*>(data)[index]
-                                : static_cast<const int32_t*>(data)[index];
-}
+// An int32 or int64 as it was loaded: two words, with no branch on the type and no arithmetic. So a
+// GPU can start other loads before it has to wait for this one. An int32 is read twice, and its
+// second copy becomes the sign.
+struct IndexWords {
+  uint32_t low;
+  uint32_t high;
+
+  ROPEKIT_INLINE static IndexWords read(const void* data, bool wide, int64_t index) {
+    static_assert(std::endian::native == std::endian::little);
+    const char* address = static_cast<const char*>(data) + index * (wide ? 8 : 4);
+    return {read_word(address), read_word(address + (wide ? 4 : 0))};
+  }
+  [[nodiscard]] ROPEKIT_INLINE int64_t value(bool wide) const {
+    const int32_t top = static_cast<int32_t>(high) >> (wide ? 0 : 31);
+    return static_cast<int64_t>(static_cast<uint64_t>(top) << 32 | low);
+  }
+};
 
 }  // namespace ropekit::core

@@ -41,6 +41,8 @@ ROPEKIT_INLINE void rotate(Value& p, Value& q, const Coefficients<Value>& by,
   p = new_p;
 }
 
+inline constexpr auto kRadiansPerStep = static_cast<float>(6.283185307179586 / 0x1p32);
+
 // The wrapping product drops the whole turns exactly, at any position.
 ROPEKIT_INLINE uint32_t phase_at(int64_t position, uint64_t turns_per_position) {
   return static_cast<uint32_t>(static_cast<uint64_t>(position) * turns_per_position >> 32);
@@ -54,7 +56,6 @@ ROPEKIT_INLINE float multiply_add(float a, float b, float c) {
 // `phase` counts 2^-32 turns. Its top bits pick the nearest axis, which leaves an eighth of a turn
 // for Taylor's series.
 ROPEKIT_INLINE Turn<float> turn_by_phase(uint32_t phase) {
-  constexpr auto kRadiansPerStep = static_cast<float>(6.283185307179586 / 0x1p32);
   const uint32_t quadrant = (phase + (1U << 29)) >> 30;
   const float x =
       static_cast<float>(static_cast<int32_t>(phase - (quadrant << 30))) * kRadiansPerStep;
@@ -70,6 +71,16 @@ ROPEKIT_INLINE Turn<float> turn_by_phase(uint32_t phase) {
   };
   return {negated_if_second_half(odd ? sin : cos, quadrant + 1),
           negated_if_second_half(odd ? cos : sin, quadrant)};
+}
+
+// `coarse` allows a GPU's own sine and cosine, which take a fifth of the instructions. They are
+// good to about 2^-21 on [-pi, pi]: enough for results of 16 bits, and not for float32.
+ROPEKIT_INLINE Turn<float> turn_by_phase(uint32_t phase, [[maybe_unused]] bool coarse) {
+#if defined(__CUDA_ARCH__)
+  const float x = static_cast<float>(static_cast<int32_t>(phase)) * kRadiansPerStep;
+  if (coarse) return {__cosf(x), __sinf(x)};
+#endif
+  return turn_by_phase(phase);
 }
 
 template <class Real>
@@ -100,13 +111,13 @@ ROPEKIT_INLINE Turn<Real> amplified(const Turn<Real>& turn, double amplitude) {
 
 template <class Real>
 ROPEKIT_INLINE Turn<Real> turn_at_rate(const Problem& problem, const Place& place, uint32_t axis,
-                                       uint64_t rate) {
+                                       uint64_t rate, bool coarse = false) {
   const Positions& positions = problem.positions;
   constexpr bool kFloat64 = std::is_same_v<Real, double>;
   if constexpr (!kFloat64) {
     if (!rates_are_radians(kFloat64, positions)) {
       const int64_t position = axis == 0 ? place.rows[0] : whole_position(positions, place, axis);
-      return amplified(turn_by_phase(phase_at(position, rate)), problem.amplitude);
+      return amplified(turn_by_phase(phase_at(position, rate), coarse), problem.amplitude);
     }
   }
   return amplified(
@@ -135,15 +146,28 @@ ROPEKIT_INLINE TableCell table_cell(const Problem& problem, const Place& place, 
   return {axis, index(tables.of_axis[axis].cos), index(tables.of_axis[axis].sin)};
 }
 
+// The root of a norm, in the type that a kernel computes in.
+template <class Real>
+struct Root {
+  Real inverse_count;
+  Real eps;
+
+  ROPEKIT_INLINE static Root of(const Norm& norm) {
+    return {static_cast<Real>(norm.inverse_count), static_cast<Real>(norm.eps)};
+  }
+  [[nodiscard]] ROPEKIT_INLINE Real scale(Real sum_of_squares) const {
+    const Real mean = sum_of_squares * inverse_count + eps;
+#if defined(__CUDA_ARCH__)
+    return rsqrt(mean);
+#else
+    return 1 / std::sqrt(mean);
+#endif
+  }
+};
+
 template <class Real>
 ROPEKIT_INLINE Real inverse_rms(const Norm& norm, Real sum_of_squares) {
-  const Real mean =
-      sum_of_squares * static_cast<Real>(norm.inverse_count) + static_cast<Real>(norm.eps);
-#if defined(__CUDA_ARCH__)
-  return rsqrt(mean);
-#else
-  return 1 / std::sqrt(mean);
-#endif
+  return Root<Real>::of(norm).scale(sum_of_squares);
 }
 
 // The backward pass of y = x * inverse_rms * weight, for one group of values under a root.

@@ -2,8 +2,6 @@
 // the index tensors hold, nothing here reads outside them.
 #pragma once
 
-#include <bit>
-
 #include "core/fault.hpp"
 #include "core/problem.hpp"
 
@@ -37,8 +35,7 @@ ROPEKIT_INLINE int64_t whole_position(const Positions& positions, const Place& p
   const Indices& given = positions.given;
   int64_t position = place.index;
   if (given.data != nullptr) {
-    position = read_integer(given.data, given.dtype,
-                            given.strides.at(place.token) + axis * positions.axis_stride);
+    position = given.value(given.words_at(place.token, axis * positions.axis_stride));
   } else if (rarely(positions.on_grid)) {
     const Divider& width = positions.grid_width;
     position = axis == 0 ? width.quotient(place.index) : width.remainder(place.index);
@@ -59,7 +56,6 @@ ROPEKIT_INLINE double real_position(const Positions& positions, const Place& pla
 // The low word of an entry of cu_seqlens, which is all of a valid one. It is one load in either
 // type.
 ROPEKIT_INLINE int32_t short_boundary(const Positions& positions, uint32_t index) {
-  static_assert(std::endian::native == std::endian::little);
   const Indices& boundaries = positions.boundaries;
   const int64_t step = boundaries.strides.outer * (boundaries.dtype == ROPEKIT_INT64 ? 8 : 4);
   return static_cast<int32_t>(read_word(static_cast<const char*>(boundaries.data) + index * step));
@@ -205,9 +201,9 @@ ROPEKIT_INLINE Place locate(const Problem& problem, const Stages* stages, uint32
   return place;
 }
 
-ROPEKIT_INLINE Token page_and_row(const Stages& stages, int64_t slot) {
+ROPEKIT_INLINE Token page_and_row(const Divider& page_size, int64_t slot) {
   const auto number = static_cast<uint32_t>(slot);
-  return {stages.page_size.quotient(number), stages.page_size.remainder(number)};
+  return {page_size.quotient(number), page_size.remainder(number)};
 }
 
 }  // namespace ropekit::core

@@ -57,9 +57,13 @@ struct Indices {
   TokenStrides strides;
   int32_t dtype;
 
-  [[nodiscard]] ROPEKIT_INLINE int64_t at(Token token) const {
-    return read_integer(data, dtype, strides.at(token));
+  [[nodiscard]] ROPEKIT_INLINE IndexWords words_at(Token token, int64_t beyond = 0) const {
+    return IndexWords::read(data, dtype == ROPEKIT_INT64, strides.at(token) + beyond);
   }
+  [[nodiscard]] ROPEKIT_INLINE int64_t value(IndexWords words) const {
+    return words.value(dtype == ROPEKIT_INT64);
+  }
+  [[nodiscard]] ROPEKIT_INLINE int64_t at(Token token) const { return value(words_at(token)); }
   [[nodiscard]] ROPEKIT_INLINE int64_t of_sequence(uint32_t sequence) const {
     return at({sequence, 0});
   }

@@ -13,13 +13,12 @@ struct BackwardParameters : Parameters {
 
 template <class Real>
 struct SlopeSums {
-  Real squares;
-  Real alignment;
+  Real terms[2];  // of the inputs' squares, and NormSlope's alignment
 
-  ROPEKIT_INLINE SlopeSums operator+(const SlopeSums& other) const {
-    return {squares + other.squares, alignment + other.alignment};
+  ROPEKIT_INLINE void operator+=(const SlopeSums& other) {
+    terms[0] += other.terms[0];
+    terms[1] += other.terms[1];
   }
-  ROPEKIT_INLINE void operator+=(const SlopeSums& other) { *this = *this + other; }
 };
 
 template <class T, int kWidth, class Kind>
@@ -39,7 +38,8 @@ struct NormBackwardKernel {
     Data result_grad;
     Real norm_grad[2 * kWidth];  // result_grad, turned back
     Real weight_grad[2 * kWidth];
-    Sum sum;
+    Sum sum;    // of its own values, over the steps so far
+    Sum total;  // of its row
   };
 
   // A block that holds a whole root sums and writes in one visit, and keeps its weight gradients in
@@ -49,9 +49,7 @@ struct NormBackwardKernel {
     const Call call(parameters);
     const Tiling& tiling = call.tiling;
     const bool stepping = tiling.unit_steps * tiling.row_steps > 1;
-    // Rows are stepped through only where each operand has blocks of its own.
-    const bool in_k = block.index().y > 0 || call.operand(core::kQ).heads == 0;
-    const bool root_spans_rows = call.norm(in_k ? core::kK : core::kQ).across_heads;
+    const bool root_spans_rows = block_is_across_heads(call, block.index());
     block.last_phase([&](const Where& where, Registers& own) {
       block.wait_for_earlier_kernels();
       check_boundaries(call, where);
@@ -111,17 +109,20 @@ struct NormBackwardKernel {
         PairFinder<kWidth, Call>(call, where, own.seat.unit).share(number);
       }
     });
-    block.phase([&](const Where& where, Registers& own) {
+    block.last_phase([&](const Where& where, Registers& own) {
       turn_back(call, where, first + where.thread.z, own);
       if (!walk.summing) return;
       if (walk.starts_root()) own.sum = {};
       if (own.live) add_sums(call, own);
-      Sums<Sum>(call.tiling, where).post(0, own.sum);
+      own.total = own.sum;
     });
-    if (call.tiling.sums_across_heads && walk.summing) {
-      block.phase(
-          [&](const Where& where, Registers&) { Sums<Sum>(call.tiling, where).add_rows(); });
-    }
+    if (walk.summing) block.template add_along_x<2>([](Registers& own) { return own.total.terms; });
+    // This barrier also keeps the next visit from replacing coefficients that are still being read.
+    block.phase([&](const Where& where, Registers& own) {
+      if (call.tiling.sums_across_heads && walk.summing) {
+        RowSums<Sum>(call.tiling, where).post(own.total);
+      }
+    });
     if (!walk.writing) return;
     block.last_phase([&](const Where& where, Registers& own) {
       if (own.live) write_grads(call, where, first + where.thread.z, own);
@@ -152,17 +153,27 @@ struct NormBackwardKernel {
       return;
     }
     own.result_grad.unpack(own.norm_grad);
-    if (seat.turns) turn_unit<T, kWidth>(call, where, own.norm_grad);
+    if (seat.turns) turn_by_shared<T>(call, where, own.norm_grad);
+  }
+
+  ROPEKIT_INLINE static void find_weights(const Call& call, const Seat& seat,
+                                          Real (&weights)[2 * kWidth]) {
+    const core::Norm& norm = call.norm(seat.operand);
+    load_weights<kWidth>(norm, seat.first_head, seat.out, weights);
+    ROPEKIT_UNROLL
+    for (Real& weight : weights) weight += static_cast<Real>(norm.weight_offset);
   }
 
   ROPEKIT_INLINE static void add_sums(const Call& call, Registers& own) {
+    auto& [squares, alignment] = own.sum.terms;
     Real inputs[2 * kWidth];
     Real weights[2 * kWidth];
     own.input.unpack(inputs);
-    load_weights<kWidth>(call.norm(own.seat.operand), own.seat.first_head, own.seat.out, weights);
+    find_weights(call, own.seat, weights);
     ROPEKIT_UNROLL
     for (int i = 0; i < 2 * kWidth; ++i) {
-      own.sum += {inputs[i] * inputs[i], own.norm_grad[i] * weights[i] * inputs[i]};
+      squares = std::fma(inputs[i], inputs[i], squares);
+      alignment = std::fma(own.norm_grad[i] * weights[i], inputs[i], alignment);
     }
   }
 
@@ -170,12 +181,12 @@ struct NormBackwardKernel {
                                          Registers& own) {
     const Seat& seat = own.seat;
     const core::Norm& norm = call.norm(seat.operand);
-    const Sum total = Sums<Sum>(call.tiling, where).total(norm, 0);
-    const auto slope = core::NormSlope<Real>::of(norm, total.squares, total.alignment);
+    const Sum total = norm.across_heads ? RowSums<Sum>(call.tiling, where).total() : own.total;
+    const auto slope = core::NormSlope<Real>::of(norm, total.terms[0], total.terms[1]);
     Real values[2 * kWidth];
     Real weights[2 * kWidth];
     own.input.unpack(values);
-    load_weights<kWidth>(norm, seat.first_head, seat.out, weights);
+    find_weights(call, seat, weights);
     ROPEKIT_UNROLL
     for (int i = 0; i < 2 * kWidth; ++i) {
       own.weight_grad[i] += slope.weight_grad(values[i], own.norm_grad[i]);

@@ -83,6 +83,7 @@ struct Assumptions {
     pin(tiling.regular, true);
     pin(tiling.unit_steps, 1);
     pin(tiling.row_steps, 1);
+    pin(tiling.coarse_turns, sizeof(T) == 2);
   }
   ROPEKIT_INLINE void operator()(core::Problem& problem) const {
     pin(problem.source, Kind::kSource);

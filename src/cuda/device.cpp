@@ -107,15 +107,13 @@ void Launcher::start(const void* kernel, const LaunchShape& shape, const void* p
   cudaLaunchAttribute early_start{};
   early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   early_start.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{.gridDim = {shape.grid.x, shape.grid.y, shape.grid.z},
-                                  .blockDim = {shape.block.x, shape.block.y, shape.block.z},
-                                  .dynamicSmemBytes = shape.shared_bytes,
-                                  .stream = static_cast<cudaStream_t>(stream_),
-                                  .attrs = &early_start,
-                                  .numAttrs = kernel_waits && states[device_].dependent_launch &&
-                                                      std::getenv("K_NOPDL") == nullptr
-                                                  ? 1U
-                                                  : 0U};
+  const cudaLaunchConfig_t config{
+      .gridDim = {shape.grid.x, shape.grid.y, shape.grid.z},
+      .blockDim = {shape.block.x, shape.block.y, shape.block.z},
+      .dynamicSmemBytes = shape.shared_bytes,
+      .stream = static_cast<cudaStream_t>(stream_),
+      .attrs = &early_start,
+      .numAttrs = kernel_waits && states[device_].dependent_launch ? 1U : 0U};
   void* argument = const_cast<void*>(parameter);
   succeed(cudaLaunchKernelExC(&config, kernel, &argument), "launch the kernel");
 }

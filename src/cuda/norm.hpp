@@ -1,59 +1,68 @@
-// A norm's sums and weights on a GPU. Sums meet in shared memory and are added in a fixed order.
+// A norm's sums and weights on a GPU.
+//
+// A head's sum is a balanced tree over its pairs: first within a thread, then by shuffles along x.
+// The tree is the same at every packet width, so a token's bits do not depend on the batch size.
 #pragma once
+
+#include <cmath>
 
 #include "cuda/seat.hpp"
 
 namespace ropekit::cuda {
 
-// Each thread posts one Sum per head. After a barrier (and add_rows, and another barrier, if any
-// norm spans heads) every thread can read the total under its own root.
+template <int kCount, class Term>
+ROPEKIT_INLINE auto tree_sum(const Term& term, int first = 0) {
+  if constexpr (kCount == 1) {
+    return term(first);
+  } else {
+    return tree_sum<kCount / 2>(term, first) + tree_sum<kCount / 2>(term, first + kCount / 2);
+  }
+}
+
+template <class T, int kWidth>
+ROPEKIT_INLINE auto sum_of_squares(const Share<T, kWidth>& data, bool adjacent) {
+  core::RealFor<T> values[2 * kWidth];
+  data.unpack(values);
+  return tree_sum<kWidth>([&](int pair) {
+    const auto [p, q] = pair_of(values, pair, adjacent);
+    return std::fma(p, p, q * q);
+  });
+}
+
+// If any norm spans heads, q, k and v each have blocks of their own.
+template <class Call>
+ROPEKIT_INLINE bool block_is_across_heads(const Call& call, Dim3 block) {
+  const Tiling& tiling = call.tiling;
+  if (!tiling.sums_across_heads) return false;
+  const uint32_t first_row = row_block_of(tiling, block) * tiling.row_steps * tiling.block_rows;
+  return call.norm(operand_of_row<true>(tiling, first_row)).across_heads;
+}
+
+// A norm across heads goes on through shared memory. Each row posts its sum, and after a barrier
+// every thread adds up the rows of its token.
 template <class Sum>
-class Sums {
+class RowSums {
  public:
-  ROPEKIT_INLINE Sums(const Tiling& tiling, const Where& where)
+  ROPEKIT_INLINE RowSums(const Tiling& tiling, const Where& where)
       : where_(where),
-        tiling_(tiling),
-        row_(where.thread.z * where.block_size.y + where.thread.y) {}
+        rows_(where.shared_at<Sum>(tiling.sums_at) + where.thread.z * where.block_size.y) {}
 
-  ROPEKIT_INLINE void post(uint32_t head, Sum sum) const { posts(head)[where_.thread.x] = sum; }
-
-  ROPEKIT_INLINE void add_rows() const {
-    if (where_.thread.x != 0) return;
-    Sum sum{};
-    for (uint32_t head = 0; head < tiling_.heads_per_thread; ++head) {
-      sum += add(posts(head), where_.block_size.x);
-    }
-    where_.shared_at<Sum>(tiling_.row_sums_at)[row_] = sum;
+  ROPEKIT_INLINE void post(Sum sum) const {
+    if (where_.thread.x == 0) rows_[where_.thread.y] = sum;
   }
 
-  [[nodiscard]] ROPEKIT_INLINE Sum total(const core::Norm& norm, uint32_t head) const {
-    const Sum* rows = where_.shared_at<Sum>(tiling_.row_sums_at) + (row_ - where_.thread.y);
-    return add(norm.across_heads ? rows : posts(head),
-               norm.across_heads ? where_.block_size.y : where_.block_size.x);
-  }
-
- private:
-  [[nodiscard]] ROPEKIT_INLINE Sum* posts(uint32_t head) const {
-    const Dim3 size = where_.block_size;
-    return where_.shared_at<Sum>(tiling_.sums_at) + (head * size.z * size.y + row_) * size.x;
-  }
-
-  ROPEKIT_INLINE static Sum add(const Sum* terms, uint32_t count) {
-    Sum sum{};
-    uint32_t i = 0;
+  [[nodiscard]] ROPEKIT_INLINE Sum total() const {
+    Sum sum = rows_[0];
     ROPEKIT_NO_UNROLL
-    for (; i + 4 <= count; i += 4) sum += (terms[i] + terms[i + 1]) + (terms[i + 2] + terms[i + 3]);
-    ROPEKIT_NO_UNROLL
-    for (; i < count; ++i) sum += terms[i];
+    for (uint32_t row = 1; row < where_.block_size.y; ++row) sum += rows_[row];
     return sum;
   }
 
+ private:
   const Where& where_;
-  const Tiling& tiling_;
-  uint32_t row_;
+  Sum* rows_;
 };
 
-// weight + weight_offset, for the channels at `spots`.
 template <int kWidth, class Real>
 ROPEKIT_INLINE void load_weights(const core::Norm& norm, uint32_t head, Spots spots,
                                  Real (&weights)[2 * kWidth]) {
@@ -61,8 +70,14 @@ ROPEKIT_INLINE void load_weights(const core::Norm& norm, uint32_t head, Spots sp
     const Weight* row = static_cast<const Weight*>(norm.weight) + head * norm.head;
     Share<Weight, kWidth>::load(row, norm.channel, spots).unpack(weights);
   });
+}
+
+template <class Real, int kCount>
+ROPEKIT_INLINE void normalise(Real (&values)[kCount], const Real (&weights)[kCount],
+                              Real weight_offset, Real scale) {
+  const Real scaled_offset = weight_offset * scale;
   ROPEKIT_UNROLL
-  for (Real& weight : weights) weight += static_cast<Real>(norm.weight_offset);
+  for (int i = 0; i < kCount; ++i) values[i] *= std::fma(weights[i], scale, scaled_offset);
 }
 
 }  // namespace ropekit::cuda

@@ -84,6 +84,29 @@ struct Spots {
   [[nodiscard]] ROPEKIT_INLINE Spots from_first() const { return {0, gap, has_second}; }
 };
 
+// Lets a load skip the test of which memory an address is in.
+template <class T>
+ROPEKIT_INLINE T* in_global(T* address) {
+#if defined(__CUDA_ARCH__)
+  return static_cast<T*>(__cvta_global_to_generic(reinterpret_cast<size_t>(address)));
+#else
+  return address;
+#endif
+}
+
+template <class Real>
+struct Pair {
+  Real p;
+  Real q;
+};
+
+// `values` holds a unit's two packets in memory order.
+template <class Real, int kCount>
+ROPEKIT_INLINE Pair<Real> pair_of(const Real (&values)[kCount], int pair, bool adjacent) {
+  return {adjacent ? values[2 * pair] : values[pair],
+          adjacent ? values[2 * pair + 1] : values[kCount / 2 + pair]};
+}
+
 // Only single elements are ever strided.
 template <int kWidth, class T>
 ROPEKIT_INLINE T* at_channel(T* head, int64_t channel_stride, uint32_t channel) {

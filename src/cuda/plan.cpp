@@ -1,7 +1,7 @@
 #include "cuda/plan.hpp"
 
 #include <algorithm>
-#include <cstdlib>
+#include <bit>
 
 #include "core/tensors.hpp"
 #include "cuda/packet.hpp"
@@ -11,13 +11,15 @@ namespace {
 
 using core::ceil_div;
 
-uint32_t knob(const char* name, uint32_t fallback) {  // KNOB
-  const char* text = std::getenv(name);
-  return text != nullptr ? std::atoi(text) : fallback;
-}
+constexpr uint32_t kMostUnits = 64;         // along x
+constexpr uint32_t kMostTokens = 64;        // CUDA's limit along z
+constexpr uint32_t kMostHeadMajorRows = 8;  // so that a block reads several tokens of each head
 
-constexpr uint32_t kMostUnits = 64;   // along x
-constexpr uint32_t kMostTokens = 64;  // CUDA's limit along z
+// Small blocks keep a multiprocessor's phases apart: some load while others compute.
+constexpr uint32_t kSmallestBlock = 64;
+constexpr uint32_t kUsualBlock = 128;
+constexpr uint32_t kLargestUsualBlock = 160;
+constexpr uint64_t kThreadsToFillMultiprocessor = 1024;
 
 // Finds the widest packet that every tensor of a call allows.
 class WidthFinder {
@@ -73,6 +75,9 @@ WidthFinder widths_of(const core::Job& job) {
   return finder;
 }
 
+// A norm's sums are shuffled along x, within a warp.
+uint32_t most_units(const Tiling& tiling) { return tiling.has_norm ? kWarp : kMostUnits; }
+
 struct UnitCounts {
   uint32_t usual;  // in a head of the operand with the most heads
   uint32_t most;
@@ -82,7 +87,7 @@ UnitCounts cut_heads(const core::Problem& problem, uint32_t width, Tiling& tilin
   const core::Window& window = problem.window;
   tiling.turning_units = window.pairs / width;
   tiling.block_units = core::Divider::by(window.block_pairs.divisor / width);
-  tiling.regular = tiling.turning_units <= kMostUnits;
+  tiling.regular = tiling.turning_units <= most_units(tiling);
 
   UnitCounts counts{1, 1};
   uint32_t most_heads = 0;
@@ -102,18 +107,24 @@ UnitCounts cut_heads(const core::Problem& problem, uint32_t width, Tiling& tilin
   return counts;
 }
 
-// The size of the fewest equal parts of `count` that are each at most `limit`.
-uint32_t even_part(uint32_t count, uint32_t limit) {
-  return ceil_div(count, ceil_div(count, limit));
-}
-
 struct BlockBudget {
   uint32_t heads_per_thread;
-  uint32_t wanted_threads;  // a block takes more tokens until it has about this many
   uint32_t most_threads;
-  uint32_t sums_per_head;
-  bool has_finders = false;
 };
+
+// The number of rows in a block that leaves the fewest lanes of its warps idle.
+uint32_t fullest_height(uint32_t rows, uint32_t most_rows, uint32_t units) {
+  if (rows <= most_rows) return rows;
+  const auto warps = [&](uint32_t height) {
+    return ceil_div(rows, height) * ceil_div(height * units, kWarp);
+  };
+  uint32_t best = most_rows;
+  const uint32_t fewest_rows = std::max(ceil_div(kSmallestBlock, units), ceil_div(most_rows, 3U));
+  for (uint32_t height = most_rows; height >= fewest_rows; --height) {
+    if (warps(height) < warps(best)) best = height;
+  }
+  return best;
+}
 
 void place_rows(const core::Job& job, uint32_t most_rows, Plan& plan) {
   Tiling& tiling = plan.tiling;
@@ -127,7 +138,8 @@ void place_rows(const core::Job& job, uint32_t most_rows, Plan& plan) {
     largest = std::max(largest, rows_of(index));
   }
   uint32_t& height = tiling.block_rows;
-  height = even_part(tiling.sums_across_heads ? largest : rows, most_rows);
+  height = tiling.sums_across_heads ? even_part(largest, most_rows)
+                                    : fullest_height(rows, most_rows, plan.shape.block.x);
   tiling.row_steps = tiling.sums_across_heads ? ceil_div(largest, height) : 1;
 
   // A sum across heads needs each operand in blocks of its own.
@@ -137,18 +149,18 @@ void place_rows(const core::Job& job, uint32_t most_rows, Plan& plan) {
     tiling.first_row[index] = next_row;
     next_row += tiling.sums_across_heads && rows_of(index) > 0 ? block_rows : rows_of(index);
   }
-  plan.shape.block.y = tiling.finder_rows + height;
+  plan.shape.block.y = height;
   plan.shape.grid.y = ceil_div(next_row, block_rows);
 }
 
-void place_shared_memory(const core::Job& job, uint32_t sums_per_head, Plan& plan) {
+// Each unit of each token has its pairs' 2x2 matrices and a fate. Each row has up to two sums.
+void place_shared_memory(const core::Job& job, Plan& plan) {
   const Dim3 block = plan.shape.block;
   const uint32_t real_bytes = job.problem.dtype == ROPEKIT_FLOAT64 ? 8 : 4;
-  const uint32_t sum_bytes = sums_per_head * real_bytes * block.y * block.z;
   Tiling& tiling = plan.tiling;
   tiling.sums_at = block.z * block.x * (plan.width * 4 * real_bytes + kWidestAccess);
-  tiling.row_sums_at = tiling.sums_at + tiling.heads_per_thread * block.x * sum_bytes;
-  plan.shape.shared_bytes = tiling.row_sums_at + sum_bytes;
+  plan.shape.shared_bytes =
+      tiling.sums_at + (tiling.sums_across_heads ? block.z * block.y * 2 * real_bytes : 0);
 }
 
 template <class ChooseBudget>
@@ -160,55 +172,74 @@ Plan make_plan(const core::Job& job, int width, const ChooseBudget& choose_budge
   Tiling& tiling = plan.tiling;
   tiling.has_norm = has_norm;
   tiling.sums_across_heads = across_heads(job);
+  tiling.coarse_turns = has_only_short_results(job);
   const UnitCounts units = cut_heads(problem, width, tiling);
   const BlockBudget budget = choose_budget(units);
   tiling.heads_per_thread = budget.heads_per_thread;
 
-  // The order of a norm's sum follows from x and y, so neither may depend on the token count then.
   auto& [grid, block, shared_bytes] = plan.shape;
-  block.x = even_part(units.usual, kMostUnits);
+  block.x = even_part(units.usual, most_units(tiling));
+  if (has_norm) block.x = std::bit_ceil(block.x);
   const uint32_t unit_blocks = ceil_div(units.most, block.x);
   tiling.unit_steps = has_norm ? unit_blocks : 1;
   grid.z = has_norm ? 1 : unit_blocks;
 
-  const bool finders_fit = 2 * width * block.x <= kForwardThreads && tiling.unit_steps == 1;
-  tiling.finder_rows = budget.has_finders && finders_fit ? width : 0;
-  uint32_t most_rows =
-      std::clamp(budget.most_threads / block.x, 1U,
-                 std::max(budget.most_threads, kForwardThreads) / block.x - tiling.finder_rows);
+  uint32_t most_rows = std::max(budget.most_threads / block.x, 1U);
   if (core::is_head_major(problem) && !tiling.sums_across_heads) {
-    most_rows = std::min(most_rows, knob("K_HMROWS", 8));
+    most_rows = std::min(most_rows, kMostHeadMajorRows);
   }
   place_rows(job, most_rows, plan);
 
-  block.z = std::clamp(budget.wanted_threads / (block.x * block.y), 1U,
+  block.z = std::clamp(kUsualBlock / (block.x * block.y), 1U,
                        std::min(kMostTokens, problem.tokens.count));
   grid.x = ceil_div(problem.tokens.count, block.z);
-  place_shared_memory(job, has_norm ? budget.sums_per_head : 0, plan);
   return plan;
 }
 
 }  // namespace
 
+int packet_width(const core::Job& job) { return widths_of(job).width(); }
+
+bool has_only_short_results(const core::Job& job) {
+  const auto is_short = [](int32_t dtype) { return core::element_bytes(dtype) <= 2; };
+  return is_short(job.problem.dtype) &&
+         std::ranges::all_of(job.stages.caches, [&](const core::Cache& cache) {
+           return cache.rows.data == nullptr || is_short(cache.dtype);
+         });
+}
+
+uint64_t heads_of_a_token(const core::Problem& problem) {
+  uint64_t heads = 0;
+  for (const core::Operand& operand : problem.operands) heads += operand.heads;
+  return heads;
+}
+
 Plan plan_rotation(const core::Job& job, const DeviceTraits& device) {
   const core::Problem& problem = job.problem;
-  const int width = widths_of(job).width();
-  return make_plan(job, width, [&](const UnitCounts& units) {
-    uint64_t heads = 0;
-    for (const core::Operand& operand : problem.operands) heads += operand.heads;
-    const uint64_t threads = heads * units.usual * problem.tokens.count;
-    const auto most_heads = static_cast<uint32_t>(
-        most_heads_per_thread(width * core::element_bytes(problem.dtype), problem.fused));
-    // A call that cannot fill the GPU is bound by latency, so it is spread as thinly as possible.
-    const bool small = threads <= uint64_t{knob("K_SMALL", 1024)} * device.multiprocessors;
-    if (small && !across_heads(job) && heads <= 4096) {
-      return BlockBudget{std::min(knob("K_SH", 1), most_heads), knob("K_SWANT", 128),
-                         knob("K_SMOST", 128), 1, knob("K_FIND", 1) != 0};
-    }
+  const int width = packet_width(job);
+  Plan plan = make_plan(job, width, [&](const UnitCounts& units) {
+    const uint64_t heads = heads_of_a_token(problem);
+    const bool fills_device =
+        heads * units.usual >
+        kThreadsToFillMultiprocessor * device.multiprocessors / problem.tokens.count;
+    // The order of a sum across heads follows from the rows, so there those must not depend on the
+    // token count.
+    if (!fills_device && !across_heads(job)) return BlockBudget{1, kUsualBlock};
+    // Each block of a packed token searches cu_seqlens for itself.
+    const bool prefers_one_block =
+        across_heads(job) || problem.positions.boundaries.data != nullptr;
     return BlockBudget{
-        std::min(knob("K_H", width * core::element_bytes(problem.dtype) >= 16 ? 2 : 4), most_heads),
-        knob("K_WANT", 256), knob("K_MOST", kForwardThreads), 1};
+        static_cast<uint32_t>(heads_per_thread(width * core::element_bytes(problem.dtype))),
+        prefers_one_block ? kForwardThreads : kLargestUsualBlock};
   });
+  place_shared_memory(job, plan);
+
+  Dim3& grid = plan.shape.grid;
+  if (!core::is_head_major(problem) && uint64_t{grid.x} * grid.y <= INT32_MAX) {
+    plan.tiling.row_blocks_along_x = core::Divider::by(grid.y);
+    grid = {grid.x * grid.y, 1, grid.z};
+  }
+  return plan;
 }
 
 Plan plan_norm_backward(const core::Job& job, const core::NormBackward& backward,
@@ -216,15 +247,15 @@ Plan plan_norm_backward(const core::Job& job, const core::NormBackward& backward
   WidthFinder finder = widths_of(job);
   for (const auto& operand : backward.operands) finder.must_suit(operand.input, job.problem.dtype);
   Plan plan = make_plan(job, finder.width(), [&](const UnitCounts&) {
-    return BlockBudget{1, knob("K_BWANT", 192),
-                       across_heads(job) ? kBackwardThreads : knob("K_BMOST", 192), 2};
+    return BlockBudget{1, across_heads(job) ? kBackwardThreads : kLargestUsualBlock};
   });
 
   // The blocks are all resident at once. Each keeps its own rows of the workspace, and walks
   // through the tokens.
   auto& [grid, block, shared_bytes] = plan.shape;
   block.z = std::min(block.z, backward.workspace_rows);
-  const uint32_t warp_threads = ceil_div(block.x * block.y * block.z, 32U) * 32;
+  place_shared_memory(job, plan);
+  const uint32_t warp_threads = ceil_div(block.x * block.y * block.z, kWarp) * kWarp;
   const uint32_t resident =
       device.multiprocessors * (kBackwardThreads * kBackwardBlocks / warp_threads);
   grid.x = std::clamp(resident / grid.y, 1U, backward.workspace_rows / block.z);

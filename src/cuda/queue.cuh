@@ -32,6 +32,19 @@ class DeviceBlock {
   }
   __device__ void barrier() const { __syncthreads(); }
 
+  // Replaces each of the kCount values at select(registers) by its sum over the threads that differ
+  // only in x. Their number must be a power of two, and at most a warp.
+  template <int kCount, class Select>
+  __device__ __forceinline__ void add_along_x(const Select& select) {
+    auto* values = select(registers_);
+#pragma unroll
+    for (uint32_t distance = 1; distance < kWarp; distance *= 2) {
+      if (distance >= where_.block_size.x) return;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) values[i] += __shfl_xor_sync(~0U, values[i], distance);
+    }
+  }
+
   // With dependent launch, a kernel starts while the one before it still runs. Every thread waits
   // here before its first global access. Loads through __restrict__ or __ldg could be moved above
   // the wait, so the kernels use neither.

@@ -5,6 +5,7 @@
 // in a barrier, so the tests can run the same code on the host, one phase at a time.
 #pragma once
 
+#include "cuda/cache.hpp"
 #include "cuda/norm.hpp"
 #include "cuda/turning.hpp"
 
@@ -18,19 +19,17 @@ struct RotateKernel {
   using Data = Share<T, kWidth>;
   using Values = Real[2 * kWidth];
   static constexpr bool kFused = Kind::kFused;
-  static constexpr int kMostHeads = most_heads_per_thread(sizeof(T) * kWidth, kFused);
+  static constexpr int kMostHeads = heads_per_thread(sizeof(T) * kWidth);
   static constexpr uint32_t kMostThreads = kForwardThreads;
-  static constexpr uint32_t kLeastBlocks = Kind::kUsual ? (kFused ? K_FBLOCKS : K_BLOCKS)
-                                           : kFused     ? 2
-                                                        : 3;
+  static constexpr uint32_t kLeastBlocks = kFused && !Kind::kUsual ? 2 : kForwardBlocks;
 
   struct Registers {
     Seat seat;
     const T* in;  // at the first packet of the first head
     T* out;
-    int64_t slot;
+    core::IndexWords slot;
     Data heads[kMostHeads];
-    Values weighted[kMostHeads];  // replaces `heads` in a fused kernel
+    Real squares[kMostHeads];
   };
 
   template <class Block>
@@ -38,28 +37,21 @@ struct RotateKernel {
     const Call call(parameters);
     Step step;
     while (true) {
+      // The loads start before the position is known, so that the two latencies overlap.
       block.phase([&](const Where& where, Registers& own) {
-        const uint32_t number = token_number(where);
-        const bool has_token = number < call.problem.tokens.count;
-        const bool has_row = has_token && where.thread.y >= call.tiling.finder_rows;
-        own.seat.heads = 0;
-        if (has_row) {
-          take_seat(call, where, step, own);
-          block.wait_for_earlier_kernels();
-          load(call, where, own);
+        const uint32_t number = token_number(call, where);
+        own.seat = find_seat<kWidth>(call, where, step);
+        block.wait_for_earlier_kernels();
+        if (number >= call.problem.tokens.count) {
+          own.seat.heads = 0;
+          return;
         }
-        if (has_token && where.thread.y < kWidth) {
-          const PairFinder<kWidth, Call> pairs(call, where, unit_of(call.tiling, where, step));
-          block.wait_for_earlier_kernels();
-          pairs.share(number);
+        load(call, where, own);
+        if (where.thread.y < kWidth) {
+          PairFinder<kWidth, Call>(call, where, own.seat.unit).share(number);
         }
-        if (!has_token) block.wait_for_earlier_kernels();
-        if (kFused && has_row) weigh(call, where, step, own);
       });
-      if (kFused && call.tiling.sums_across_heads) {
-        block.phase(
-            [&](const Where& where, Registers&) { Sums<Real>(call.tiling, where).add_rows(); });
-      }
+      if (kFused && call.tiling.has_norm && step.unit == 0) sum_under_roots(call, block, step);
       block.last_phase([&](const Where& where, Registers& own) {
         if (own.seat.heads > 0) finish(call, where, own);
         if (step.is_first()) check_boundaries(call, where);
@@ -70,8 +62,9 @@ struct RotateKernel {
   }
 
  private:
-  ROPEKIT_INLINE static uint32_t token_number(const Where& where) {
-    return where.block.x * where.block_size.z + where.thread.z;
+  ROPEKIT_INLINE static uint32_t token_number(const Call& call, const Where& where) {
+    return call.tiling.row_blocks_along_x.quotient(where.block.x) * where.block_size.z +
+           where.thread.z;
   }
 
   template <class Body>
@@ -83,98 +76,92 @@ struct RotateKernel {
     }
   }
 
-  ROPEKIT_INLINE static void aim(const Call& call, core::Token token, Registers& own) {
-    const core::Operand& operand = call.operand(own.seat.operand);
-    const Seat& seat = own.seat;
-    own.in = core::opaque(at_channel<kWidth>(operand.in.row<T>(token, seat.first_head),
-                                             operand.in.channel, seat.in.first));
-    own.out = core::opaque(at_channel<kWidth>(operand.out.row<T>(token, seat.first_head),
-                                              operand.out.channel, seat.out.first));
+  // The first packet of the seat's first head.
+  ROPEKIT_INLINE static T* first_packet(const core::Heads& tensor, core::Token token,
+                                        const Seat& seat, Spots spots) {
+    return core::opaque(
+        at_channel<kWidth>(tensor.row<T>(token, seat.first_head), tensor.channel, spots.first));
   }
 
-  ROPEKIT_INLINE static void take_seat(const Call& call, const Where& where, Step step,
-                                       Registers& own) {
-    const uint32_t number = token_number(where);
-    own.seat = find_seat<kWidth>(call, where, step);
-    if (core::kOnDevice || own.seat.heads > 0) aim(call, call.problem.tokens.at(number), own);
-  }
-
-  // The loads start before the position is known, so that the two latencies overlap.
   ROPEKIT_INLINE static void load(const Call& call, const Where& where, Registers& own) {
-    const core::Problem& problem = call.problem;
-    const uint32_t number = token_number(where);
+    const core::Positions& positions = call.problem.positions;
+    const core::Stages& stages = call.stages;
+    core::Token token = call.problem.tokens.at(token_number(call, where));
+    if (kFused && stages.slots.data != nullptr) own.slot = stages.slots.words_at(token);
     Seat& seat = own.seat;
-    if (core::rarely(problem.positions.tokens_end_early) &&
-        core::is_past_last_sequence(problem.positions, number)) {
+    if (core::rarely(positions.tokens_end_early) &&
+        core::is_past_last_sequence(positions, token_number(call, where))) {
       seat.heads = 0;
     }
-    if (kFused && call.stages.data_is_paged && seat.heads > 0) {
-      own.slot = call.stages.slots.at(problem.tokens.at(number));
+    if (kFused && stages.data_is_paged && seat.heads > 0) {
       core::Fate fate = core::Fate::rotate;
-      if (checked_slot(call, where, own, fate) < 0) seat.heads = 0;
-      if (seat.heads > 0) aim(call, core::page_and_row(call.stages, own.slot), own);
+      const int64_t slot = checked_slot(call, where, own, fate);
+      if (slot < 0) seat.heads = 0;
+      token = core::page_and_row(stages.page_size, slot);
     }
-    const core::Heads in = call.operand(seat.operand).in;
+    if (seat.heads <= 0) return;
+
+    const core::Operand& operand = call.operand(seat.operand);
+    own.in = first_packet(operand.in, token, seat, seat.in);
     for_heads(seat, [&](uint32_t head) {
-      own.heads[head] = Data::load(own.in + head * in.head, in.channel, seat.in.from_first());
+      own.heads[head] =
+          Data::load(own.in + head * operand.in.head, operand.in.channel, seat.in.from_first());
     });
-    if (kFused && call.stages.slots.data != nullptr && seat.heads > 0) {
-      own.slot = call.stages.slots.at(problem.tokens.at(number));
-    }
+    own.out = first_packet(operand.out, token, seat, seat.out);
   }
 
   ROPEKIT_INLINE static int64_t checked_slot(const Call& call, const Where& where,
                                              const Registers& own, core::Fate& fate) {
-    return core::usable_slot(call.stages, token_number(where), own.slot, fate,
-                             [&](const core::Fault& fault) {
-                               if ((own.seat.unit | own.seat.first_head) == 0)
-                                 call.raw.faults->record(fault);
-                             });
+    const auto record = [&](const core::Fault& fault) {
+      if ((own.seat.unit | own.seat.first_head) == 0) call.raw.faults->record(fault);
+    };
+    return core::usable_slot(call.stages, token_number(call, where),
+                             call.stages.slots.value(own.slot), fate, record);
   }
 
-  ROPEKIT_INLINE static Real sum_of_squares(const Values& values) {
-    Real sums[2] = {0, 0};
-    ROPEKIT_UNROLL
-    for (int i = 0; i < 2 * kWidth; ++i) sums[i % 2] = std::fma(values[i], values[i], sums[i % 2]);
-    return sums[0] + sums[1];
-  }
-
-  // The part of the norm that needs no other thread. On the first step under a root, it also reads
-  // ahead through the root's other steps: in place, they must be summed before anything is written.
-  ROPEKIT_INLINE static void weigh(const Call& call, const Where& where, Step step,
-                                   Registers& own) {
+  // Leaves in own.squares the sum under each head's root.
+  template <class Block>
+  ROPEKIT_INLINE static void sum_under_roots(const Call& call, Block& block, Step step) {
     const Tiling& tiling = call.tiling;
-    const Seat& seat = own.seat;
-    const core::Norm& norm = call.norm(seat.operand);
-    Real sums[kMostHeads] = {};
-    Values weights;
-    for_heads(seat, [&](uint32_t head) {
-      const bool normalises = norm.weight != nullptr;
-      if (normalises && (head == 0 || norm.across_heads)) {
-        load_weights<kWidth>(norm, seat.first_head + head, seat.in, weights);
-      }
-      own.heads[head].unpack(own.weighted[head]);
-      if (!normalises) return;
-      sums[head] = sum_of_squares(own.weighted[head]);
-      ROPEKIT_UNROLL
-      for (int i = 0; i < 2 * kWidth; ++i) own.weighted[head][i] *= weights[i];
+    const bool across_heads = block_is_across_heads(call, block.index());
+    if (across_heads && step.row != 0) return;
+    block.last_phase([&](const Where& where, Registers& own) {
+      sum_own_squares(call, where, step, across_heads, own);
     });
-    if (!tiling.has_norm || step.unit != 0 || (norm.across_heads && step.row != 0)) return;
+    block.template add_along_x<kMostHeads>([](Registers& own) { return own.squares; });
+    if (!across_heads) return;
+    block.phase([&](const Where& where, Registers& own) {
+      RowSums<Real>(tiling, where).post(tree_sum<kMostHeads>([&](int head) {
+        return own.squares[head];
+      }));
+    });
+    block.last_phase([&](const Where& where, Registers& own) {
+      const Real total = RowSums<Real>(tiling, where).total();
+      ROPEKIT_UNROLL
+      for (Real& sum : own.squares) sum = total;
+    });
+  }
 
-    while (core::rarely(step.advance(tiling)) && (norm.across_heads || step.unit != 0)) {
-      Registers ahead{};
-      take_seat(call, where, step, ahead);
-      const core::Heads in = call.operand(ahead.seat.operand).in;
-      for_heads(ahead.seat, [&](uint32_t head) {
-        Values values;
-        Data::load(ahead.in + head * in.head, in.channel, ahead.seat.in.from_first())
-            .unpack(values);
-        sums[head] += sum_of_squares(values);
-      });
-    }
+  // It also reads ahead through the root's later steps: in place, they must be summed before
+  // anything is written.
+  ROPEKIT_INLINE static void sum_own_squares(const Call& call, const Where& where, Step step,
+                                             bool across_heads, Registers& own) {
+    const auto squares_of = [&](const Data& data) {
+      return sum_of_squares(data, call.problem.window.reads_adjacent);
+    };
     ROPEKIT_UNROLL
-    for (uint32_t head = 0; head < kMostHeads; ++head) {
-      if (head < tiling.heads_per_thread) Sums<Real>(tiling, where).post(head, sums[head]);
+    for (int32_t head = 0; head < kMostHeads; ++head) {
+      own.squares[head] = head < own.seat.heads ? squares_of(own.heads[head]) : 0;
+    }
+    if (token_number(call, where) >= call.problem.tokens.count) return;
+    while (core::rarely(step.advance(call.tiling)) && (across_heads || step.unit != 0)) {
+      const Seat ahead = find_seat<kWidth>(call, where, step);
+      const core::Heads in = call.operand(ahead.operand).in;
+      for_heads(ahead, [&](uint32_t head) {
+        const T* row =
+            in.row<T>(call.problem.tokens.at(token_number(call, where)), ahead.first_head + head);
+        own.squares[head] += squares_of(Data::load(row, in.channel, ahead.in));
+      });
     }
   }
 
@@ -190,20 +177,26 @@ struct RotateKernel {
 
     if (!core::rarely(!changes && slot < 0)) {
       for_heads(seat, [&](uint32_t head) {
-        Values& values = own.weighted[head];
-        if (!kFused) own.heads[head].unpack(values);
+        Values values;
+        own.heads[head].unpack(values);
         if (normalises) {
-          const Real scale =
-              core::inverse_rms(norm, Sums<Real>(call.tiling, where).total(norm, head));
-          ROPEKIT_UNROLL
-          for (Real& value : values) value *= scale;
+          Values weights;
+          load_weights<kWidth>(norm, seat.first_head + head, seat.in, weights);
+          normalise(values, weights, static_cast<Real>(norm.weight_offset),
+                    core::inverse_rms(norm, own.squares[head]));
         }
-        if (!kFused || seat.turns) turn_unit<T, kWidth>(call, where, values);
+        if (!kFused || seat.turns) turn_by_shared<T>(call, where, values);
         if (changes) {
           Data::pack(values).store(own.out + head * operand.out.head, operand.out.channel,
                                    seat.out.from_first());
         }
-        if (slot >= 0 && seat.operand != core::kQ) write_cache(call, seat, slot, head, values);
+        if (slot < 0 || seat.operand == core::kQ) return;
+        if (sizeof(T) == 2 && core::rarely(call.problem.window.eager)) {
+          Data::pack(values).unpack(values);
+        }
+        write_cache<kWidth>(call.cache(seat.operand),
+                            core::page_and_row(call.stages.page_size, slot), seat.first_head + head,
+                            seat.out, values);
       });
     }
     if (core::rarely(!changes) && !operand.in_place && (!kFused || seat.operand != core::kV)) {
@@ -220,23 +213,6 @@ struct RotateKernel {
       const T* in = own.in + head * operand.in.head;
       const Data data = kFused ? Data::load(in, operand.in.channel, spots) : own.heads[head];
       data.store(out + head * operand.out.head, operand.out.channel, spots);
-    });
-  }
-
-  ROPEKIT_INLINE static void write_cache(const Call& call, const Seat& seat, int64_t slot,
-                                         uint32_t head, Values& values) {
-    const core::Cache& cache = call.cache(seat.operand);
-    if (sizeof(T) == 2 && core::rarely(call.problem.window.eager))
-      Data::pack(values).unpack(values);
-    const auto scale = static_cast<Real>(cache.scale);
-    if (core::rarely(scale != 1)) {
-      ROPEKIT_UNROLL
-      for (Real& value : values) value /= scale;
-    }
-    const core::Token at = core::page_and_row(call.stages, slot);
-    core::with_cache_type(cache.dtype, [&]<class Cached>(Cached) {
-      Share<Cached, kWidth>::pack(values).store(cache.rows.row<Cached>(at, seat.first_head + head),
-                                                cache.rows.channel, seat.out);
     });
   }
 };

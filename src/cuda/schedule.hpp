@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "cuda/backward_kernels.hpp"
+#include "cuda/decode_kernel.hpp"
 #include "cuda/rotate_kernel.hpp"
 #include "cuda/table_kernel.hpp"
 
@@ -32,31 +33,34 @@ struct Variant {
   static constexpr int kWidth = kPacketWidth;
 };
 
+// Calls body(Kind) with the UsualCall that has the problem's pairing and source of angles.
+template <bool kFused, class Body>
+void with_usual_kind(const core::Problem& problem, const Body& body) {
+  using core::Source;
+  const auto with_source = [&]<bool kInterleaved>(std::bool_constant<kInterleaved>) {
+    problem.source == Source::frequencies
+        ? body(UsualCall<kFused, kInterleaved, Source::frequencies>{})
+        : body(UsualCall<kFused, kInterleaved, Source::cos_sin>{});
+  };
+  problem.window.reads_adjacent ? with_source(std::true_type{}) : with_source(std::false_type{});
+}
+
 // Calls launch(Variant) with the most special variant that is compiled and that suits the call.
 template <class T, int kWidth, bool kFused, bool kMayBeUsual, class Launch>
 void choose_kind(const Parameters& call, const Launch& launch) {
+  bool is_usual = false;
   if constexpr (kMayBeUsual) {
-    const auto tried = [&]<class Kind>(Kind) {
-      if (!suits<T, Kind>(call)) return false;
-      launch(Variant<T, kWidth, Kind>{});
-      return true;
-    };
-    const auto with_source = [&]<bool kInterleaved>() {
-      return call.problem.source == core::Source::frequencies
-                 ? tried(UsualCall<kFused, kInterleaved, core::Source::frequencies>{})
-                 : tried(UsualCall<kFused, kInterleaved, core::Source::cos_sin>{});
-    };
-    if (call.problem.window.reads_adjacent ? with_source.template operator()<true>()
-                                           : with_source.template operator()<false>()) {
-      return;
-    }
+    with_usual_kind<kFused>(call.problem, [&]<class Kind>(Kind) {
+      is_usual = suits<T, Kind>(call);
+      if (is_usual) launch(Variant<T, kWidth, Kind>{});
+    });
   }
-  launch(Variant<T, kWidth, AnyCall<kFused>>{});
+  if (!is_usual) launch(Variant<T, kWidth, AnyCall<kFused>>{});
 }
 
 template <bool kFused, class Launch>
 void choose_variant(const Parameters& call, int width, bool may_be_usual, const Launch& launch) {
-  const auto with_type = [&]<class T>(T) {
+  core::with_data_type(call.problem.dtype, [&]<class T>(T) {
     constexpr int kWidest = kWidestAccess / sizeof(T);
     if (width == kWidest) {
       if (!may_be_usual) return choose_kind<T, kWidest, kFused, false>(call, launch);
@@ -66,23 +70,33 @@ void choose_variant(const Parameters& call, int width, bool may_be_usual, const 
     if constexpr (sizeof(T) == 2) {
       if (width == 4) return choose_kind<T, 4, kFused, !kFused>(call, launch);
     }
-#if !defined(K_ONLY_BF16)
     choose_kind<T, 1, kFused, false>(call, launch);
-#endif
-  };
-#if defined(K_ONLY_BF16)
-  with_type(core::BFloat16{});
-#else
-  const int32_t dtype = call.problem.dtype;
-  if (dtype == ROPEKIT_BFLOAT16) return with_type(core::BFloat16{});
-  if (dtype == ROPEKIT_FLOAT16) return with_type(core::Float16{});
-  return dtype == ROPEKIT_FLOAT32 ? with_type(float{}) : with_type(double{});
-#endif
+  });
+}
+
+template <bool kFused, class Queue>
+void schedule_decode(const core::Job& job, const DecodePlan& plan, Queue& queue) {
+  const core::Problem& problem = job.problem;
+  DecodeParameters call;
+  call.call = plan.call;
+  call.faults = queue.faults();
+  std::ranges::copy(job.stages.caches, call.caches);
+  if (problem.source == core::Source::frequencies) {
+    std::copy_n(job.frequencies.rates, problem.window.pairs, call.rates);
+  }
+  with_usual_kind<kFused>(problem, [&]<class Kind>(Kind) {
+    core::with_data_type(problem.dtype, [&]<class T>(T) {
+      if constexpr (sizeof(T) <= 4) queue.template launch<DecodeKernel<T, Kind>>(plan.shape, call);
+    });
+  });
 }
 
 template <bool kFused, class Queue>
 void schedule_rotation(const core::Job& job, Queue& queue) {
   if (!has_data(job.problem)) return;
+  if (const auto decode = plan_decode(job, queue.traits())) {
+    return schedule_decode<kFused>(job, *decode, queue);
+  }
   const Plan plan = plan_rotation(job, queue.traits());
   Parameters call;
   fill(call, job, plan.tiling, queue.faults());

@@ -45,6 +45,10 @@ struct Seat {
   Spots out;
 };
 
+ROPEKIT_INLINE uint32_t row_block_of(const Tiling& tiling, Dim3 block) {
+  return block.y + tiling.row_blocks_along_x.remainder(block.x);
+}
+
 ROPEKIT_INLINE uint32_t unit_of(const Tiling& tiling, const Where& where, Step step) {
   return where.thread.x + (tiling.regular ? 0 : (where.block.z + step.unit) * where.block_size.x);
 }
@@ -70,18 +74,24 @@ ROPEKIT_INLINE Spots other_spots(const core::Operand& operand, uint32_t packets,
   return {channel(unit), channel(second) - channel(unit), second < packets};
 }
 
+template <bool kMayBeV>
+ROPEKIT_INLINE uint32_t operand_of_row(const Tiling& tiling, uint32_t row) {
+  if (kMayBeV && row >= tiling.first_row[core::kV]) return core::kV;
+  return row >= tiling.first_row[core::kK] ? core::kK : core::kQ;
+}
+
 template <int kWidth, class Call>
 ROPEKIT_INLINE Seat find_seat(const Call& call, const Where& where, Step step) {
   const Tiling& tiling = call.tiling;
-  const uint32_t row_block =
-      Call::kFused ? where.block.y * tiling.row_steps + step.row : where.block.y;
-  const uint32_t row = row_block * tiling.block_rows + where.thread.y - tiling.finder_rows;
-  const bool in_k = row >= tiling.first_row[core::kK];
-  const bool in_v = Call::kFused && row >= tiling.first_row[core::kV];
+  const uint32_t first_block = row_block_of(tiling, where.block);
+  const uint32_t row_block = Call::kFused ? first_block * tiling.row_steps + step.row : first_block;
+  const uint32_t row = row_block * tiling.block_rows + where.thread.y;
 
   Seat seat;
   seat.unit = unit_of(tiling, where, step);
-  seat.operand = in_v ? core::kV : in_k ? core::kK : core::kQ;
+  seat.operand = operand_of_row<Call::kFused>(tiling, row);
+  const bool in_k = seat.operand == core::kK;
+  const bool in_v = seat.operand == core::kV;
   const core::Operand& operand = call.operand(seat.operand);
   const uint32_t first_row = in_v   ? tiling.first_row[core::kV]
                              : in_k ? tiling.first_row[core::kK]
@@ -97,6 +107,7 @@ ROPEKIT_INLINE Seat find_seat(const Call& call, const Where& where, Step step) {
     seat.in = turning_spots<kWidth>(tiling, window, start, seat.unit, window.reads_adjacent);
     seat.out = turning_spots<kWidth>(tiling, window, start, seat.unit, window.writes_adjacent);
     if (in_v) seat.out = seat.in;
+    if (Call::kFused && seat.unit >= tiling.turning_units) seat.heads = 0;
   } else {
     const uint32_t packets = call.raw.tiling.other_packets[seat.operand];
     const uint32_t unit = seat.unit - (in_v ? 0 : tiling.turning_units);

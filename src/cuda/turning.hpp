@@ -101,7 +101,7 @@ class PairFinder {
       : call_(call),
         where_(where),
         first_pair_(unit * kWidth),
-        has_pairs_(call.tiling.regular || unit < call.tiling.turning_units),
+        has_pairs_((call.tiling.regular && !Call::kFused) || unit < call.tiling.turning_units),
         first_rate_(has_pairs_ ? rate_of(where.thread.y) : 0) {}
 
   ROPEKIT_INLINE void share(uint32_t number) const {
@@ -147,12 +147,14 @@ class PairFinder {
   [[nodiscard]] ROPEKIT_INLINE core::Coefficients<Real> find(const core::Place& place,
                                                              uint32_t pair, uint64_t rate) const {
     const core::Problem& problem = call_.problem;
-    if (problem.source != core::Source::frequencies)
+    if (!Call::kTableFree && problem.source != core::Source::frequencies) {
       return table_coefficients<Real>(problem, place, pair);
+    }
     const uint32_t axis = !kSimple && problem.positions.axis_stride != 0
                               ? read_by_lane(&call_.raw.frequencies.axis_of_pair[pair])
                               : 0;
-    const core::Turn<Real> turn = core::turn_at_rate<Real>(problem, place, axis, rate);
+    const core::Turn<Real> turn =
+        core::turn_at_rate<Real>(problem, place, axis, rate, call_.tiling.coarse_turns);
     return core::coefficients(turn, turn, problem.window.adjoint);
   }
 
@@ -164,26 +166,16 @@ class PairFinder {
 };
 
 // Stage two. `values` holds a unit's two packets in memory order, before and after.
-template <class T, int kWidth, class Call, class Real>
-ROPEKIT_INLINE void turn_unit(const Call& call, const Where& where, Real (&values)[2 * kWidth]) {
-  const core::Window& window = call.problem.window;
-  Real p[kWidth];
-  Real q[kWidth];
-  ROPEKIT_UNROLL
-  for (int e = 0; e < kWidth; ++e) {
-    p[e] = window.reads_adjacent ? values[2 * e] : values[e];
-    q[e] = window.reads_adjacent ? values[2 * e + 1] : values[kWidth + e];
-  }
-#if defined(__CUDA_ARCH__)
-  // Keeping the coefficients for the thread's next head would cost more registers than there are.
-  if (!Call::kTableFree || Call::kFused) asm volatile("" ::: "memory");
-#endif
-  const auto& shared = SharedUnit<kWidth, Call>::of(where);
+template <class T, class CoefficientsOf, class Real, int kCount>
+ROPEKIT_INLINE void turn_unit(const core::Window& window, const CoefficientsOf& coefficients_of,
+                              Real (&values)[kCount]) {
+  constexpr int kWidth = kCount / 2;
+  Pair<Real> pairs[kWidth];
   const auto rotate_all = [&](const auto& settle) {
     ROPEKIT_UNROLL
     for (int e = 0; e < kWidth; ++e) {
-      const auto pair = shared.pairs[e];
-      core::rotate(p[e], q[e], pair.all(), settle);
+      pairs[e] = pair_of(values, e, window.reads_adjacent);
+      core::rotate(pairs[e].p, pairs[e].q, coefficients_of(e), settle);
     }
   };
   if (sizeof(T) > 2 || !core::rarely(window.eager)) {
@@ -192,10 +184,26 @@ ROPEKIT_INLINE void turn_unit(const Call& call, const Where& where, Real (&value
     rotate_all([](Real product) { return core::widen(core::narrow<T>(product)); });
   }
   ROPEKIT_UNROLL
-  for (int i = 0; i < 2 * kWidth; ++i) {
-    const Real zipped = i % 2 == 0 ? p[i / 2] : q[i / 2];
-    values[i] = window.writes_adjacent ? zipped : i < kWidth ? p[i % kWidth] : q[i % kWidth];
+  for (int i = 0; i < kCount; ++i) {
+    const Real zipped = i % 2 == 0 ? pairs[i / 2].p : pairs[i / 2].q;
+    const Real halved = i < kWidth ? pairs[i % kWidth].p : pairs[i % kWidth].q;
+    values[i] = window.writes_adjacent ? zipped : halved;
   }
+}
+
+// Stage two, with the coefficients that a PairFinder has shared.
+template <class T, class Call, class Real, int kCount>
+ROPEKIT_INLINE void turn_by_shared(const Call& call, const Where& where, Real (&values)[kCount]) {
+#if defined(__CUDA_ARCH__)
+  // Keeping the coefficients for the thread's next head would cost more registers than there are.
+  if (!Call::kTableFree || Call::kFused) asm volatile("" ::: "memory");
+#endif
+  const auto& shared = SharedUnit<kCount / 2, Call>::of(where);
+  const auto coefficients_of = [&](int index) {
+    const auto pair = shared.pairs[index];
+    return pair.all();
+  };
+  turn_unit<T>(call.problem.window, coefficients_of, values);
 }
 
 }  // namespace ropekit::cuda

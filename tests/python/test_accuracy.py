@@ -142,11 +142,14 @@ def test_every_instruction_set_gives_the_same_bits():
 
 
 @pytest.mark.parametrize("weights", [None, 128, 12 * 128], ids=["plain", "per head", "across"])
+@pytest.mark.parametrize("pairing", ["half", "interleaved"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_token_has_the_same_bits_in_a_batch_of_any_size(kit, weights, dtype):
-    rope, x = ropekit.Rope(128), kit.put(noise((600, 12, 128), dtype))
-    norm = weights and ropekit.Norm(kit.put(noise((weights,))), eps=1e-6)
+def test_a_token_has_the_same_bits_in_a_batch_of_any_size(kit, weights, pairing, dtype):
+    """On a GPU, these sizes and the two kinds of offset reach every launch plan."""
+    rope, x = ropekit.Rope(128, pairing=pairing), kit.put(noise((4000, 12, 128), dtype))
+    norm = weights and ropekit.Norm(kit.put(noise((weights,), dtype)), eps=1e-6, weight_offset=1)
     whole = kit.get(rope(x, norm=norm))
-    for first, count in [(599, 1), (100, 7), (300, 64)]:
-        part = rope(x[first : first + count], offsets=first, norm=norm)
-        assert_same_bits(kit.get(part), whole[first : first + count])
+    for first, count in [(3999, 1), (100, 7), (300, 64)]:
+        for offsets in (first, kit.put(np.array([first]))):
+            part = rope(x[first : first + count], offsets=offsets, norm=norm)
+            assert_same_bits(kit.get(part), whole[first : first + count])

@@ -210,3 +210,12 @@ def test_tensors_on_different_devices_are_refused(name):
     stray = {"k": arrays.k, "sin": arrays.table, "positions": arrays.indices(3)}[name].cpu()
     with pytest.raises(ValueError, match=f"{name} must be on the same device.*cuda:0.*cpu"):
         call_with(arrays, {name: stray})
+
+
+@pytest.mark.parametrize("needs_grad", [False, True])
+@pytest.mark.parametrize("junk", [np.ones(3, "int64"), np.array(2.0)], ids=["three", "float"])
+@pytest.mark.parametrize("name", ["blocks", "rotary_dim", "rotary_offset"])
+def test_an_array_in_place_of_an_int_is_refused_by_name(kit, name, junk, needs_grad):
+    x, table = kit.put(np.ones((2, 1, 8), "float32")), kit.put(np.ones((2, 8), "float32"))
+    with pytest.raises(TypeError, match=f"{name} must be an int, but got Tensor"):
+        ropekit.apply(x.requires_grad_(needs_grad), cos=table, sin=table, **{name: kit.put(junk)})

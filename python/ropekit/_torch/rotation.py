@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ropekit import _direct
-from ropekit._arrays import namespace
+from ropekit._arrays import index_of, namespace
 from ropekit._direct import Placement, Source
 from ropekit._rope_settings import RopeSettings
 from ropekit._stages import Norm, Store
@@ -73,9 +72,7 @@ def require_tensor(array: Any, name: str) -> None:
 # An op's schema would take True for an int, and would answer other mistakes with a RuntimeError.
 def integer_of(value: Any, name: str) -> Any:
     if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
-        if isinstance(value, bool) or not hasattr(value, "__index__"):
-            raise TypeError(f"{name} must be an int, but got {type(value).__name__}")
-        value = operator.index(value)
+        value = index_of(value, name)
     # Comparing a symbolic size would add a guard, and torch.compile passes one off as an int.
     if isinstance(value, int) and not is_dynamo_compiling() and not -(2**63) <= value < 2**63:
         raise ValueError(f"{name} must fit in 64 bits, but got {value}")

@@ -20,7 +20,7 @@ class Forward {
       begin += tokens;
       if (place.fate == core::Fate::skip) continue;
       if (job_.stages.data_is_paged) {
-        token_ = later_ = core::page_and_row(job_.stages, place.slot);
+        token_ = later_ = core::page_and_row(job_.stages.page_size, place.slot);
       } else {
         token_ = place.token;
         later_ = later < end ? job_.problem.tokens.at(later) : token_;

@@ -125,7 +125,7 @@ class Staged {
       sink.out = row_of<Row>(operand_.out, dtype, token_, head, out_ahead_);
     }
     if (cache_.rows.data != nullptr) {
-      const core::Token slot = core::page_and_row(job_.stages, tile_.first().slot);
+      const core::Token slot = core::page_and_row(job_.stages.page_size, tile_.first().slot);
       sink.cache = row_of<Row>(cache_.rows, cache_.dtype, slot, head);
     }
     if (operand_.window_width > 0) {

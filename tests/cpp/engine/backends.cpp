@@ -92,8 +92,13 @@ class HostRunner : public Backend {
     arguments.entry == Entry::shift ? core::describe_shift(angles, arguments.shift, job)
                                     : core::describe_rotation(angles, arguments.call, job);
     const bool fused = job.problem.fused;
-    if (counts(job))
-      count(fused ? "fused" : "plain", job, cuda::plan_rotation(job, queue.traits()));
+    const std::string family = fused ? "fused" : "plain";
+    if (counts(job) && cuda::plan_decode(job, queue.traits())) {
+      const bool table_free = job.problem.source == core::Source::frequencies;
+      ++(*counts_)[family + (table_free ? ", decode without a table" : ", decode with a table")];
+    } else if (counts(job)) {
+      count(family, job, cuda::plan_rotation(job, queue.traits()));
+    }
     fused ? queue.rotate_fused(job) : queue.rotate_plain(job);
   }
 

@@ -56,6 +56,7 @@ bool HostQueue::run_block(const Program& program, const cuda::LaunchShape& shape
       Stretch stretch{.where = {nth(number, shape.block, settings_.threads_reversed), index,
                                 shape.block, shape.grid, reinterpret_cast<char*>(shared.data())},
                       .registers = &registers[number * program.register_bytes],
+                      .next_along_x = settings_.threads_reversed ? -1 : 1,
                       .wanted = wanted};
       program.run(program.parameters, stretch);
       barriers = stretch.barriers;

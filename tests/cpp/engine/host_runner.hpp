@@ -2,7 +2,9 @@
 // their barriers, under the host's sanitizers. Only a real GPU checks the rest.
 #pragma once
 
+#include <bit>
 #include <cstddef>
+#include <stdexcept>
 #include <type_traits>
 
 #include "cuda/schedule.hpp"
@@ -16,6 +18,7 @@ namespace ropekit::test {
 struct Stretch {
   cuda::Where where;
   std::byte* registers;
+  int next_along_x;  // 1 or -1: where that thread's registers lie
   int wanted;
   int barriers = 0;
   bool ran_a_phase = false;
@@ -43,6 +46,28 @@ class HostBlock {
     barrier();
   }
   void barrier() const { ++stretch_.barriers; }
+
+  // The first thread along x does the shuffles of its whole row.
+  template <int kCount, class Select>
+  void add_along_x(const Select& select) {
+    barrier();
+    phase([&](const cuda::Where& where, Registers& own) {
+      const auto lanes = static_cast<int>(where.block_size.x);
+      if (lanes > 32 || !std::has_single_bit(where.block_size.x)) {
+        throw std::logic_error("a shuffle needs a power of two of lanes, within a warp");
+      }
+      if (where.thread.x != 0) return;
+      const auto of = [&](int lane) { return select((&own)[lane * stretch_.next_along_x]); };
+      for (int distance = 1; distance < lanes; distance *= 2) {
+        for (int lane = 0; lane < lanes; ++lane) {
+          if ((lane & distance) != 0) continue;
+          for (int i = 0; i < kCount; ++i)
+            of(lane + distance)[i] = of(lane)[i] += of(lane + distance)[i];
+        }
+      }
+    });
+  }
+
   void wait_for_earlier_kernels() const { stretch_.waited = true; }
 
  private:

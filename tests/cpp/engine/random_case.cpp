@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "engine/case.hpp"
+#include "engine/random_tensors.hpp"
 #include "ropekit/error.hpp"
 
 namespace ropekit::test {
@@ -12,10 +13,10 @@ struct HeadShape {
   int64_t size;
 };
 
-class Generator {
+class Generator : TensorDrawer {
  public:
   Generator(uint64_t seed, Size size, ropekit_device device)
-      : random_(seed), size_(size), device_(device) {}
+      : TensorDrawer(seed, device), size_(size) {}
 
   Case generate() {
     const int64_t draw = random_.between(0, 99);
@@ -25,8 +26,10 @@ class Generator {
                                    : Entry::tables;
     const bool on_tokens = is(Entry::rotate) || is(Entry::norm_backward);
     const bool has_rope = !on_tokens || random_.percent(45);
+    is_decode_step_ = is(Entry::rotate) && random_.percent(25);
     dtype_ = data_type();
-    grain_ = std::max<int64_t>(random_.pick({16, 16, 8, 1}) / bytes_of(dtype_), 1);
+    const int64_t grain_bytes = is_decode_step_ ? 16 : random_.pick({16, 16, 8, 1});
+    grain_ = std::max<int64_t>(grain_bytes / bytes_of(dtype_), 1);
     call_.layout = on_tokens ? random_.pick({ROPEKIT_BSHD, ROPEKIT_SBHD, ROPEKIT_BHSD, ROPEKIT_THD,
                                              ROPEKIT_THD, ROPEKIT_NO_LAYOUT})
                              : random_.pick({ROPEKIT_BSHD, ROPEKIT_THD});
@@ -45,75 +48,9 @@ class Generator {
 
  private:
   [[nodiscard]] bool is(Entry entry) const { return arguments_.entry == entry; }
-  int32_t data_type() {
-    return random_.pick({ROPEKIT_FLOAT32, ROPEKIT_FLOAT16, ROPEKIT_BFLOAT16, ROPEKIT_FLOAT64});
-  }
-  int32_t index_type() { return random_.pick({ROPEKIT_INT32, ROPEKIT_INT64}); }
 
-  // Lengths, strides and addresses are multiples of one grain, so that wide accesses are common.
-  // Now and then a single one is not, and that alone must narrow the accesses.
-  int64_t grain() { return random_.percent(1) ? random_.between(1, grain_) : grain_; }
-  int64_t grains(int64_t least, int64_t most) {
-    const int64_t unit = grain();
-    return unit * random_.between(least, most);
-  }
-
-  // ---- Tensors ----
-
-  // A view of fresh junk, with its dimensions in any order and direction, and maybe with gaps.
-  ropekit_tensor place(int32_t dtype, const Shape& shape, bool gaps = true) {
-    const auto ndim = static_cast<int32_t>(shape.size());
-    ropekit_tensor tensor{.dtype = dtype, .ndim = ndim, .device = device_};
-    std::vector<int> order(ndim);
-    std::iota(order.rbegin(), order.rend(), 0);
-    const bool wild = random_.percent(grain_ == 1 || is_integer(dtype) ? 25 : 1);
-    if (wild || random_.percent(40)) random_.shuffle(std::span(order).subspan(wild ? 0 : 1));
-
-    int64_t stride = wild && gaps ? random_.between(1, 2) : 1;
-    int64_t origin = 0;
-    int64_t elements = 1;
-    for (const int dim : order) {
-      const int64_t span = stride * std::max<int64_t>(shape[dim] - 1, 0);
-      const bool reversed = (wild || dim != ndim - 1) && random_.percent(8);
-      tensor.shape[dim] = shape[dim];
-      tensor.strides[dim] = reversed ? -stride : stride;
-      origin += reversed ? span : 0;
-      elements += span;
-      stride += span;
-      if (gaps && random_.percent(20)) stride += grains(1, 3);
-    }
-    const int64_t bytes = bytes_of(dtype);
-    const int64_t skew = grains(0, 7) * bytes;
-    const int64_t used = element_count(tensor) > 0 ? elements * bytes : 0;
-    set_offset(tensor, test_.memory.reserve(used, skew, random_) + origin * bytes);
-    return tensor;
-  }
-
-  // A tensor that is only read may be an expanded view.
-  ropekit_tensor maybe_expanded(ropekit_tensor tensor) {
-    if (random_.percent(8)) tensor.strides[random_.between(0, tensor.ndim - 1)] = 0;
-    return tensor;
-  }
-
-  ropekit_tensor filled(const ropekit_tensor& tensor, double least, double most) {
-    test_.memory.fill(tensor, [&] { return random_.real(least, most); });
-    return tensor;
-  }
-
-  ropekit_tensor integers(int32_t dtype, const Shape& shape, int64_t least, int64_t most) {
-    const ropekit_tensor tensor = maybe_expanded(place(dtype, shape));
-    test_.memory.fill(tensor, [&] { return static_cast<double>(random_.between(least, most)); });
-    return tensor;
-  }
-
-  void spoil_one(const ropekit_tensor& tensor, double value) {
-    if (element_count(tensor) == 0) return;
-    test_.memory.set(tensor, nth_index(tensor, random_.between(0, element_count(tensor) - 1)),
-                     value);
-  }
-
-  double far_index(int32_t dtype) {
-    return dtype == ROPEKIT_INT32 ? 0x1p31 - 1 : random_.pick({0x1p32, 0x1p32 + 1, 0x1p52});
+  int32_t type_beside_data() {
+    return is_decode_step_ ? random_.pick<int32_t>({dtype_, ROPEKIT_FLOAT32}) : data_type();
   }
 
   [[nodiscard]] Shape token_shape(int64_t batch, int64_t length) const {
@@ -167,7 +104,7 @@ class Generator {
   void draw_window(bool has_rope) {
     window_.pairing = random_.pick({ROPEKIT_HALF, ROPEKIT_HALF, ROPEKIT_INTERLEAVED,
                                     ROPEKIT_INTERLEAVED, ROPEKIT_INTERLEAVED_TO_HALF});
-    window_.blocks = random_.pick({1, 1, 1, 1, 2, 2, 3});
+    window_.blocks = unusually(43) ? random_.pick({2, 2, 3}) : 1;
     const int64_t most_pairs = !random_.percent(6) ? random_.pick({8, 40, 64})
                                : has_rope          ? 256
                                                    : 1300;
@@ -176,10 +113,12 @@ class Generator {
     if (window_.pairing == ROPEKIT_INTERLEAVED && random_.percent(30)) {
       block_pairs = std::max<int64_t>(block_pairs - grain_ / 2, 1);
     }
+    if (is_decode_step_ && random_.percent(70)) block_pairs = random_.pick({4, 16, 64, 128});
     window_.rotary_dim = 2 * block_pairs * window_.blocks;
 
     const auto margin = [&](int chance) {
-      return random_.percent(chance) ? grains(1, random_.percent(8) ? 150 : 5) : 0;
+      return random_.percent(is_decode_step_ ? 8 : chance) ? grains(1, random_.percent(8) ? 150 : 5)
+                                                           : 0;
     };
     const int64_t before = margin(25);
     const int64_t after = margin(30);
@@ -187,13 +126,13 @@ class Generator {
     window_.rotary_offset = from_the_end ? -window_.rotary_dim - after : before;
     q_.size = before + window_.rotary_dim + after;
     k_.size = from_the_end ? margin(70) + window_.rotary_dim + after : q_.size;
-    v_.size = random_.percent(70) ? k_.size : grains(1, random_.percent(10) ? 200 : 12);
+    v_.size = !unusually(30) ? k_.size : grains(1, random_.percent(10) ? 200 : 12);
   }
 
   void draw_counts() {
     const auto heads = [&](int64_t size) {
       if (random_.percent(2)) return int64_t{0};
-      const int64_t most = random_.percent(12) ? random_.pick({40, 130, 1100}) : 7;
+      const int64_t most = random_.percent(16) ? random_.pick({40, 130, 1100}) : 7;
       return random_.between(1, std::clamp<int64_t>(14000 / size, 1, most));
     };
     q_.count = heads(q_.size);
@@ -208,6 +147,7 @@ class Generator {
     length_ = random_.between(large ? tokens / batch_ / 2 : 1, tokens / batch_);
     if (!large && random_.percent(2))
       (dims_.packed() || random_.percent(50) ? length_ : batch_) = 0;
+    if (is_decode_step_ && batch_ > 1) length_ = 1;
     sequences_ = batch_;
   }
 
@@ -233,7 +173,7 @@ class Generator {
       settings.scaling = random_.percent(30) ? &yarn : nullptr;
       test_.amplitude = settings.scaling != nullptr ? yarn.attention_factor : 1;
     }
-    if (!is(Entry::shift) && random_.percent(25)) {
+    if (!is(Entry::shift) && unusually(25)) {
       const int64_t highest = random_.between(0, 3);
       test_.axes.resize(pairs);
       for (int32_t& axis : test_.axes) axis = static_cast<int32_t>(random_.between(0, highest));
@@ -251,9 +191,9 @@ class Generator {
   void add_tables(int64_t rows) {
     ropekit_tables& tables = arguments_.tables;
     const bool two_tables = axis_count_ == 2;
-    const bool angles = !two_tables && random_.percent(25);
+    const bool angles = !two_tables && unusually(25);
     const bool eager = !angles && !given(arguments_.norm.q_weight) && random_.percent(25);
-    const int32_t dtype = eager ? dtype_ : data_type();
+    const int32_t dtype = eager ? dtype_ : type_beside_data();
     const int64_t width = window_.rotary_dim / (two_tables ? 2 : 1) / random_.between(1, 2);
     const auto make = [&](ropekit_tensor& first, ropekit_tensor* second) {
       Shape shape{std::max<int64_t>(rows + (faulty(4) ? -2 : random_.pick({0, 0, 2})), 0), width};
@@ -337,9 +277,9 @@ class Generator {
       return is_integer(dtype) && random_.percent(25) ? random_.between(-most, most) : 0;
     };
     int64_t rows = length_;
-    if (dims_.packed() && random_.percent(55)) add_boundaries();
+    if (dims_.packed() && unusually(55)) add_boundaries();
     if (random_.percent(55)) {
-      const int32_t dtype = has_rope && random_.percent(25)
+      const int32_t dtype = has_rope && unusually(25)
                                 ? random_.pick({ROPEKIT_FLOAT32, ROPEKIT_FLOAT64})
                                 : index_type();
       const int64_t least = base(dtype);
@@ -347,7 +287,7 @@ class Generator {
       add_positions(dtype, least, rows);
       call_.offset -= least;
     }
-    if (random_.percent(30)) {
+    if (unusually(30)) {
       const int32_t dtype = index_type();
       const int64_t least = base(dtype);
       const int64_t batch = random_.percent(70) ? batch_ : 1;
@@ -370,14 +310,14 @@ class Generator {
     ropekit_norm& norm = arguments_.norm;
     norm.eps = random_.pick({1e-6, 0.25});
     norm.weight_offset = random_.pick({0.0, 0.0, 1.0});
-    const bool usually_across = random_.percent(45);
+    const bool usually_across = unusually(45);
     const auto weight = [&](HeadShape heads) {
-      const bool across = usually_across != random_.percent(15);
+      const bool across = usually_across != unusually(15);
       const Shape shape = !across               ? Shape{heads.size}
                           : random_.percent(70) ? Shape{heads.count * heads.size}
                                                 : Shape{heads.count, heads.size};
-      return filled(maybe_expanded(place(data_type(), shape)), 0.4 - norm.weight_offset,
-                    1.6 - norm.weight_offset);
+      return filled(maybe_expanded(place(is_decode_step_ ? dtype_ : data_type(), shape)),
+                    0.4 - norm.weight_offset, 1.6 - norm.weight_offset);
     };
     norm.q_weight = weight(q_);
     if (has_k) norm.k_weight = weight(k_);
@@ -408,10 +348,13 @@ class Generator {
     ropekit_store& store = arguments_.store;
     const Shape pages = add_slots(store.slots);
     const auto make = [&](ropekit_tensor& cache, double& scale, HeadShape heads) {
-      const auto dtype = random_.pick<int32_t>(
-          {dtype_, data_type(), data_type(), ROPEKIT_FLOAT8_E4M3, ROPEKIT_FLOAT8_E5M2});
+      const bool converts = !is_decode_step_ || random_.percent(25);
+      const auto dtype = !converts
+                             ? dtype_
+                             : random_.pick<int32_t>({dtype_, data_type(), data_type(),
+                                                      ROPEKIT_FLOAT8_E4M3, ROPEKIT_FLOAT8_E5M2});
       cache = place(dtype, {pages[0], pages[1], heads.count, heads.size});
-      scale = random_.pick({1.0, 1.0, 0.37, -2.0, 0.003, 3e-5, 300.0});
+      scale = !converts ? 1 : random_.pick({1.0, 1.0, 0.37, -2.0, 0.003, 3e-5, 300.0});
     };
     make(store.k_cache, store.k_scale, k_);
     if (given(store.v)) make(store.v_cache, store.v_scale, v_);
@@ -510,16 +453,12 @@ class Generator {
     arguments_.sin_out = place(dtype_, shape);
   }
 
-  Random random_;
   Size size_;
-  ropekit_device device_;
-  Case test_;
   Arguments& arguments_ = test_.arguments;
   ropekit_call& call_ = arguments_.call;
   ropekit_window& window_ = test_.window;
 
   int32_t dtype_ = 0;
-  int64_t grain_ = 1;
   Dims dims_{};
   int64_t batch_ = 0;
   int64_t length_ = 0;
