@@ -175,6 +175,8 @@ def test_a_call_with_junk_for_an_argument_is_refused_and_changes_nothing(fast_ki
     array = fast_kit.put(np.ones([*shape, 11]), call.pick(["float32", "int64", "int8"]))
     name = call.pick(names)
     junk = call.pick([array, array, "junk", b"thd", 1.5, 1j, 2**70, -(2**63), (), [0], object()])
+    # Only a kernel can see the values of boundaries on a GPU. test_faults.py covers that.
+    hypothesis.assume(not (name == "cu_seqlens" and fast_kit.device == "cuda" and not shape))
     with pytest.raises((TypeError, ValueError), match=name.removesuffix("s")):
         call.run(**{name: junk})
     call.assert_kept()
