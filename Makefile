@@ -36,7 +36,7 @@ export CMAKE_PREFIX_PATH := $(CMAKE_PREFIX_PATH)$(if $(CMAKE_PREFIX_PATH),:)$(to
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
 .SILENT:
-.PHONY: run test bench lint test-long test-sanitized fuzz clean build-release build-sanitized
+.PHONY: run test bench lint tidy check-kernels test-long test-sanitized test-aarch64 fuzz clean build-release build-sanitized
 
 run: set-up-build
 	$(call build,release,$(cuda) -DROPEKIT_EXAMPLES=ON,qwen3)
@@ -56,6 +56,19 @@ lint: set-up-lint
 	$(python) -m ruff format --check
 	$(python) -m mypy
 
+# The host runner brings in the CUDA kernels' bodies. device.cpp alone needs CUDA's headers.
+tidy: set-up-test
+	$(call configure,tidy,$(extension) $(cpu_tests) -DROPEKIT_EXAMPLES=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON)
+	run-clang-tidy -quiet -p build/tidy -j $(JOBS) '^$(CURDIR)/(src|tests|examples|build/tidy/per_isa)/' \
+	  >build/tidy.log 2>&1 || { grep -A3 'error:' build/tidy.log; exit 1; }
+	if nvcc=$$(command -v nvcc); then clang-tidy -quiet src/cuda/device.cpp -- -std=c++20 -Iinclude -Isrc \
+	  -isystem "$${nvcc%/*}/../include" '-DROPEKIT_CUDA_ARCHITECTURES=""'; fi
+
+check-kernels: set-up-build
+	test -n "$(CUDA_ARCH)" || { echo "name an architecture: make check-kernels CUDA_ARCH=90"; exit 1; }
+	$(call build,release,$(cuda),ropekit)
+	$(PYTHON) scripts/check_kernels.py build/release
+
 clean:
 	rm -rf build build-fuzz python/ropekit/_core.*.so
 
@@ -67,6 +80,15 @@ test-long: build-release
 
 test-sanitized: build-sanitized
 	$(ctest) build/$(sanitized)
+
+# Debian's g++-aarch64-linux-gnu, qemu-user and googletest provide what this needs.
+test-aarch64: set-up-build
+	$(cmake) -S /usr/src/googletest -B build/aarch64-gtest --toolchain "$(CURDIR)/cmake/aarch64.cmake" \
+	  --log-level=NOTICE -DBUILD_GMOCK=OFF -DCMAKE_INSTALL_PREFIX="$(CURDIR)/build/aarch64-gtest/usr"
+	$(cmake) --build build/aarch64-gtest -j $(JOBS) --target install
+	$(call build,aarch64,--toolchain cmake/aarch64.cmake -DROPEKIT_CUDA=OFF -DROPEKIT_TESTS=ON \
+	       -DGTest_DIR="$(CURDIR)/build/aarch64-gtest/usr/lib/cmake/GTest")
+	$(ctest) build/aarch64
 
 fuzz: set-up-test
 	$(call build,release,$(cuda) $(extension),_core)

@@ -52,6 +52,7 @@ struct NormBackwardKernel {
     const bool root_spans_rows = block_is_across_heads(call, block.index());
     block.last_phase([&](const Where& where, Registers& own) {
       block.wait_for_earlier_kernels();
+      block.let_later_kernels_start();
       check_boundaries(call, where);
       Step step;
       do {

@@ -51,6 +51,13 @@ class DeviceBlock {
   __device__ void wait_for_earlier_kernels() const {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+  }
+
+  // Only after the wait, so that what a later kernel does before its own wait comes after all
+  // kernels but this one. A kernel that ends at once is faster without it.
+  __device__ void let_later_kernels_start() const {
+#if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");
 #endif
   }

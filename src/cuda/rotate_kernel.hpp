@@ -42,6 +42,7 @@ struct RotateKernel {
         const uint32_t number = token_number(call, where);
         own.seat = find_seat<kWidth>(call, where, step);
         block.wait_for_earlier_kernels();
+        block.let_later_kernels_start();
         if (number >= call.problem.tokens.count) {
           own.seat.heads = 0;
           return;

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 from kits import Kit
 
@@ -16,6 +18,15 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
         if item.get_closest_marker("slow") and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip(reason="runs with --slow"))
+
+
+@pytest.fixture
+def library():
+    """The folder of the shared library that `make test` built."""
+    folder = Path(__file__).parents[2] / "build/release"
+    if not (folder / "libropekit.so").exists():
+        pytest.skip("needs the library that `make test` builds")
+    return folder
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -48,8 +48,8 @@ struct Batch {
 };
 
 std::vector<int32_t> scattered(int64_t count, int32_t limit) {
-  std::vector<int32_t> values;
-  for (int32_t i = 0; i < count; ++i) values.push_back((7 * i + 3) % limit);
+  std::vector<int32_t> values(count);
+  for (int32_t i = 0; i < count; ++i) values[i] = (7 * i + 3) % limit;
   return values;
 }
 

@@ -64,10 +64,12 @@ class OnEachDevice : public testing::TestWithParam<int32_t> {
   Stream stream;
 };
 
+// NOLINTBEGIN(bugprone-macro-parentheses): a class name takes none
 #define ROPEKIT_TEST_ON_EACH_DEVICE(Suite)                                        \
   class Suite : public support::OnEachDevice {};                                  \
   INSTANTIATE_TEST_SUITE_P(On, Suite, testing::Values(ROPEKIT_CPU, ROPEKIT_CUDA), \
                            [](const auto& test) { return test.param != 0 ? "gpu" : "cpu"; })
+// NOLINTEND(bugprone-macro-parentheses)
 
 // A copy of some values, in the memory of a stream's device.
 template <class T>

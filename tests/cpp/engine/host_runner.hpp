@@ -69,6 +69,9 @@ class HostBlock {
   }
 
   void wait_for_earlier_kernels() const { stretch_.waited = true; }
+  void let_later_kernels_start() const {
+    if (!stretch_.waited) throw std::logic_error("a thread must wait before later kernels start");
+  }
 
  private:
   Stretch& stretch_;

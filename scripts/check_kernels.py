@@ -1,0 +1,81 @@
+"""Checks the generated code of the hot CUDA kernels:  check_kernels.py BUILD_FOLDER
+
+The folder must hold the PTX that `nvcc --keep` leaves. No GPU is needed.
+"""
+
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+_ACCESS = re.compile(r"\b(ld|st)\.global(?:\.v(\d))?\.[a-z](\d+)")
+_ELEMENT_BYTES = {"8BFloat16E": 2, "7Float16E": 2, "f": 4}
+# The mangled names of RotateKernel<T, width, UsualCall>, NormBackwardKernel<...> and DecodeKernel.
+_HOT = re.compile(r"Kernel(?:INS_4core|I)(8BFloat16E|7Float16E|f)(?:Li(\d+)E)?NS0_9UsualCall")
+_DECODE_WIDTH = 4
+# The norm's backward holds 32 floats across its barriers. More registers would cost it a block.
+_BACKWARD_SPILL_BYTES = 48
+
+
+def kernels_in(ptx: str) -> dict[str, str]:
+    return dict(re.findall(r"(?s)\.entry (\w+)\((.*?)(?=\.entry |\Z)", ptx))
+
+
+def complaints_about(name: str, code: str, target: int) -> Iterator[str]:
+    """What is wrong with one kernel's PTX."""
+    if ".global.nc" in code:
+        yield "has a load that could move above the wait for earlier kernels"
+    if target >= 90 and "griddepcontrol.wait" not in code:
+        yield "does not wait for earlier kernels"
+    if hot := _HOT.search(name):
+        packet = _ELEMENT_BYTES[hot[1]] * int(hot[2] or _DECODE_WIDTH)
+        accesses = [(kind, int(n or 1) * int(bits) // 8) for kind, n, bits in _ACCESS.findall(code)]
+        # Two heads of two packets, or a gradient and an input; and at least one head's stores.
+        for kind, least in (("ld", 4), ("st", 2)):
+            if accesses.count((kind, packet)) < least:
+                yield f"has fewer than {least} {kind}.global of {packet} bytes"
+
+
+def stack_frames(path: Path, names: list[str], target: int) -> dict[str, int]:
+    """The bytes of each kernel's stack, which holds spills and arrays that left the registers."""
+    options = [f"-arch=sm_{target}", "--fmad=false", "-v", "-o", path.with_suffix(".checked")]
+    command = ["ptxas", *map(str, options), "--entry", ",".join(names), str(path)]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    found = re.findall(r"properties for (\w+)\s+(\d+) bytes stack frame", log)
+    return {name: int(size) for name, size in found}
+
+
+def check(path: Path) -> tuple[int, list[str]]:
+    """The number of hot kernels in a PTX file, and all complaints about it."""
+    ptx = path.read_text()
+    target = int(re.findall(r"\.target sm_(\d+)", ptx)[0])
+    kernels = kernels_in(ptx)
+    complaints = [
+        f"{name} {complaint}"
+        for name, code in kernels.items()
+        for complaint in complaints_about(name, code, target)
+    ]
+    hot = [name for name in kernels if _HOT.search(name)]
+    if hot and target == 90:  # the launch bounds are chosen for it
+        frames = stack_frames(path, hot, target)
+        for name in hot:
+            if frames[name] > (_BACKWARD_SPILL_BYTES if "NormBackward" in name else 0):
+                complaints.append(f"{name} spills {frames[name]} bytes")
+    return len(hot), complaints
+
+
+def main(folder: Path) -> None:
+    with ThreadPoolExecutor() as pool:
+        results = list(pool.map(check, sorted(folder.glob("launch_*.ptx"))))
+    count = sum(hot for hot, _ in results)
+    if count == 0:
+        sys.exit(f"{folder} has no PTX of a hot kernel; build there with nvcc --keep")
+    if complaints := [complaint for _, found in results for complaint in found]:
+        sys.exit("\n".join(complaints))
+    print(f"{count} hot kernels move whole packets, and no forward one spills")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
