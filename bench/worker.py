@@ -26,6 +26,8 @@ if TYPE_CHECKING:  # PyTorch is imported only once the lock is held
     from bench.trial import Trial
 
 _MEASURE_LIMIT_S = {"cuda": 20, "cpu": 300}
+# Neighbours on a shared CPU slow it for seconds at a time, so a call keeps the best of some rounds.
+_ROUNDS = {"cuda": 1, "cpu": 4}
 _IDLE_GPU_BYTES = 1 << 30
 
 
@@ -47,7 +49,10 @@ def main(name: str, device: str, log: Log, deadline: float, cases: list[Case]) -
                     record = _attempt(log, case, record, partial(_check, trial))
                     if record.status == "untimed":
                         checked.append((case, trial, record))
-        for case, trial, record in checked:
+        for case, trial, record in checked * _ROUNDS[device]:
+            record = log.read()[case.name, record.variant]
+            if record.status not in ("untimed", "ok"):
+                continue
             signal.alarm(0)
             fcntl.flock(lock, fcntl.LOCK_UN)
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -81,7 +86,10 @@ def _check(trial: "Trial", case: Case, record: Record) -> Record:
 
 
 def _measure(trial: "Trial", case: Case, record: Record) -> Record:
-    return replace(record, status="ok", reason="", figures=trial.measure(case))
+    figures = trial.measure(case)
+    for name, earlier in record.figures.items():
+        figures[name] = (max if name == "peak_bytes" else min)(figures[name], earlier)
+    return replace(record, status="ok", reason="", figures=figures)
 
 
 def _attempt(

@@ -48,7 +48,9 @@ def rotate(
         arrays = (q, k, positions, offsets, cu_seqlens, source[0], source[1], source[2])
     else:
         arrays = (q, k, positions, offsets, cu_seqlens)
-    if out is not None or norm is not None or store is not None:
+    if type(out) is tuple and norm is None and store is None and k is not None and not inplace:
+        arrays += out  # each route checks its form
+    elif out is not None or norm is not None or store is not None:
         arrays += _other_arrays(k, inplace, out, norm, store)
 
     route = route_of(arrays)

@@ -47,8 +47,12 @@ ROPEKIT_INLINE Floats widen_halves(Halves halves) {
                 : _mm512_maskz_cvtph_ps(0xffff, bits);
 #elif defined(__AVX2__)
   const auto bits = core::bit_cast<__m128i>(halves);
-  return kBrain ? core::bit_cast<Floats>(_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16))
-                : _mm256_cvtph_ps(bits);
+  if (!kBrain) return _mm256_cvtph_ps(bits);
+  // The load does the broadcast, which leaves one shuffle. Shuffles and shifts bound this loop.
+  const Words picks{0x01008080, 0x03028080, 0x05048080, 0x07068080,
+                    0x09088080, 0x0b0a8080, 0x0d0c8080, 0x0f0e8080};
+  return core::bit_cast<Floats>(
+      _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bits), core::bit_cast<__m256i>(picks)));
 #else
   if (kBrain) return core::bit_cast<Floats>(__builtin_convertvector(halves, Words) << 16);
   Floats wide{};
@@ -69,6 +73,9 @@ ROPEKIT_INLINE Words round_to_bfloat16(Floats values) {
       _mm512_test_epi32_mask(core::bit_cast<__m512i>(bits), _mm512_set1_epi32(0x10000));
   return core::bit_cast<Words>(
       _mm512_mask_add_epi32(ties_down, odd, ties_down, _mm512_set1_epi32(1)));
+#elif defined(__AVX2__)
+  const auto odd = core::bit_cast<__m256i>(bits & 0x10000U);
+  return down - core::bit_cast<Words>(_mm256_cmpgt_epi32(odd, _mm256_setzero_si256()));
 #else
   return down + ((bits >> 16) & 1U);
 #endif
@@ -105,9 +112,18 @@ template <size_t... kLane>
 ROPEKIT_INLINE std::pair<Halves, Halves> narrow_both_to_bfloat16(Floats a, Floats b,
                                                                  std::index_sequence<kLane...>) {
   constexpr size_t kCount = sizeof...(kLane);
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const auto upper_halves = [](Floats values) ROPEKIT_INLINE_LAMBDA {
+    return _mm256_shuffle_epi8(core::bit_cast<__m256i>(round_to_bfloat16(values)),
+                               _mm256_set1_epi64x(0x0f0e0b0a07060302));
+  };
+  const __m256i by_lane = _mm256_blend_epi32(upper_halves(a), upper_halves(b), 0b11001100);
+  const auto both = core::bit_cast<Vector<uint16_t>>(_mm256_permute4x64_epi64(by_lane, 0b11011000));
+#else
   const auto both = __builtin_shufflevector(core::bit_cast<Vector<uint16_t>>(round_to_bfloat16(a)),
                                             core::bit_cast<Vector<uint16_t>>(round_to_bfloat16(b)),
                                             (2 * kLane + 1)..., (2 * (kCount + kLane) + 1)...);
+#endif
   return {__builtin_shufflevector(both, both, kLane...),
           __builtin_shufflevector(both, both, (kCount + kLane)...)};
 }
@@ -156,6 +172,14 @@ ROPEKIT_INLINE void store_bytes(void* to, size_t bytes, Raw raw) {
   }
 #endif
   std::memcpy(to, &raw, bytes);
+}
+
+// Keeps the compiler from loading a vector again for each of its uses.
+template <class V>
+ROPEKIT_INLINE void keep_in_register([[maybe_unused]] V& values) {
+#if defined(__AVX2__)
+  asm("" : "+v"(values));
+#endif
 }
 
 // Asks for the lines of `bytes` bytes that lie `distance` from `base`, which need not be mapped.

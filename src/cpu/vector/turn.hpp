@@ -39,6 +39,8 @@ ROPEKIT_INLINE void turn_vector(Form form, const Span<Real>& span, size_t pair, 
 
   Pairs<Real> pairs = form.reads_adjacent ? read_adjacent<Real>(in, adjacent, count)
                                           : Pairs<Real>{in.read(of_p, count), in.read(of_q, count)};
+  keep_in_register(pairs.p);
+  keep_in_register(pairs.q);
   core::rotate(pairs.p, pairs.q, span.by.get(pair, count),
                [&](Vector<Real> product)
                    ROPEKIT_INLINE_LAMBDA { return settled(form.product_dtype, product); });
