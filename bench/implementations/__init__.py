@@ -44,8 +44,10 @@ IMPLEMENTATIONS = {
     "compile": Implementation("pytorch", "torch", _TRAINS, cores_per_process=2),
     "liger": Implementation("liger", "liger-kernel", _TRAINS, _GPU, cores_per_process=8),
     "flash-attn": Implementation("flash_attn", "flash-attn", _TRAINS, _GPU),
-    "flashinfer": Implementation("flashinfer", "flashinfer-python", devices=_GPU),
-    "sglang": Implementation("sglang", "sglang", devices=_GPU),
+    "flashinfer": Implementation(
+        "flashinfer", "flashinfer-python", devices=_GPU, cores_per_process=8
+    ),
+    "sglang": Implementation("sglang", "sglang", devices=_GPU, cores_per_process=4),
     "vllm": Implementation("vllm", "vllm", devices=_GPU),
     "onnxruntime": Implementation("onnxruntime", "onnxruntime", devices=("cpu",)),
     "model": Implementation("model", "transformers", ("model",), is_peer=False),

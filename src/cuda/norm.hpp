@@ -52,9 +52,16 @@ class RowSums {
   }
 
   [[nodiscard]] ROPEKIT_INLINE Sum total() const {
-    Sum sum = rows_[0];
+    constexpr uint32_t kRun = 16;  // two levels, so that rounding errors do not pile up
+    Sum sum{};
     ROPEKIT_NO_UNROLL
-    for (uint32_t row = 1; row < where_.block_size.y; ++row) sum += rows_[row];
+    for (uint32_t first = 0; first < where_.block_size.y; first += kRun) {
+      const uint32_t end = core::least(first + kRun, where_.block_size.y);
+      Sum run = rows_[first];
+      ROPEKIT_NO_UNROLL
+      for (uint32_t row = first + 1; row < end; ++row) run += rows_[row];
+      sum += run;
+    }
     return sum;
   }
 

@@ -13,7 +13,7 @@ using core::ceil_div;
 
 constexpr uint32_t kMostUnits = 64;         // along x
 constexpr uint32_t kMostTokens = 64;        // CUDA's limit along z
-constexpr uint32_t kMostHeadMajorRows = 8;  // so that a block reads several tokens of each head
+constexpr uint32_t kMostHeadMajorRows = 4;  // so that a block reads several tokens of each head
 
 // Small blocks keep a multiprocessor's phases apart: some load while others compute.
 constexpr uint32_t kSmallestBlock = 64;
@@ -225,12 +225,17 @@ Plan plan_rotation(const core::Job& job, const DeviceTraits& device) {
     // The order of a sum across heads follows from the rows, so there those must not depend on the
     // token count.
     if (!fills_device && !across_heads(job)) return BlockBudget{1, kUsualBlock};
+    // A window of 64 bytes or fewer fills no line of memory, so more threads do better than more
+    // heads.
+    const int64_t packet_bytes = width * core::element_bytes(problem.dtype);
+    if (packet_bytes == kWidestAccess && units.usual <= 2 && !problem.fused) {
+      return BlockBudget{1, kLargestUsualBlock};
+    }
     // Each block of a packed token searches cu_seqlens for itself.
     const bool prefers_one_block =
         across_heads(job) || problem.positions.boundaries.data != nullptr;
-    return BlockBudget{
-        static_cast<uint32_t>(heads_per_thread(width * core::element_bytes(problem.dtype))),
-        prefers_one_block ? kForwardThreads : kLargestUsualBlock};
+    return BlockBudget{static_cast<uint32_t>(heads_per_thread(packet_bytes)),
+                       prefers_one_block ? kForwardThreads : kLargestUsualBlock};
   });
   place_shared_memory(job, plan);
 

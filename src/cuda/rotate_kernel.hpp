@@ -37,20 +37,12 @@ struct RotateKernel {
     const Call call(parameters);
     Step step;
     while (true) {
-      // The loads start before the position is known, so that the two latencies overlap.
       block.phase([&](const Where& where, Registers& own) {
-        const uint32_t number = token_number(call, where);
         own.seat = find_seat<kWidth>(call, where, step);
         block.wait_for_earlier_kernels();
         block.let_later_kernels_start();
-        if (number >= call.problem.tokens.count) {
-          own.seat.heads = 0;
-          return;
-        }
-        load(call, where, own);
-        if (where.thread.y < kWidth) {
-          PairFinder<kWidth, Call>(call, where, own.seat.unit).share(number);
-        }
+        if (token_number(call, where) < call.problem.tokens.count) return start(call, where, own);
+        own.seat.heads = 0;
       });
       if (kFused && call.tiling.has_norm && step.unit == 0) sum_under_roots(call, block, step);
       block.last_phase([&](const Where& where, Registers& own) {
@@ -82,6 +74,23 @@ struct RotateKernel {
                                         const Seat& seat, Spots spots) {
     return core::opaque(
         at_channel<kWidth>(tensor.row<T>(token, seat.first_head), tensor.channel, spots.first));
+  }
+
+  // A wait for one load is often a wait for all earlier ones, since loads share a few counters. So
+  // the data's loads go just before the last loads that the coefficients need: the position's, or
+  // else the table's.
+  ROPEKIT_INLINE static void start(const Call& call, const Where& where, Registers& own) {
+    const uint32_t number = token_number(call, where);
+    const bool finds = where.thread.y < kWidth;
+    if constexpr (Kind::kUsual && !Kind::kTableFree) {
+      const PairFinder<kWidth, Call> finder(call, where, own.seat.unit);
+      const core::Place place = finds ? finder.locate(number) : core::Place{};
+      load(call, where, own);
+      if (finds) finder.share_at(place);
+    } else {
+      load(call, where, own);
+      if (finds) PairFinder<kWidth, Call>(call, where, own.seat.unit).share(number);
+    }
   }
 
   ROPEKIT_INLINE static void load(const Call& call, const Where& where, Registers& own) {

@@ -105,37 +105,48 @@ class PairFinder {
         first_rate_(has_pairs_ ? rate_of(where.thread.y) : 0) {}
 
   ROPEKIT_INLINE void share(uint32_t number) const {
-    const core::Positions& positions = call_.problem.positions;
     // The simplest positions get a copy of the code that has no branch to jump over.
-    if (Call::kUsual && !core::rarely(!positions.plain || positions.axis_stride != 0)) {
-      return share_from<true>(number);
+    if (has_simple_positions()) return share_at<true>(locate_as<true>(number));
+    share_at<false>(locate_as<false>(number));
+  }
+
+  // The two halves of `share`, for a caller that has loads to start between them.
+  [[nodiscard]] ROPEKIT_INLINE core::Place locate(uint32_t number) const {
+    return has_simple_positions() ? locate_as<true>(number) : locate_as<false>(number);
+  }
+  template <bool kSimple = false>
+  ROPEKIT_INLINE void share_at(const core::Place& place) const {
+    if (core::rarely(place.fate != core::Fate::rotate) || !has_pairs_) return;
+    auto& shared = SharedUnit<kWidth, Call>::of(where_);
+    uint32_t element = where_.thread.y;
+    ROPEKIT_NO_UNROLL
+    for (uint64_t rate = first_rate_;; rate = rate_of(element)) {
+      shared.pairs[element] = shared.pairs->of(find<kSimple>(place, first_pair_ + element, rate));
+      element += where_.block_size.y;
+      if (element >= kWidth) return;
     }
-    share_from<false>(number);
   }
 
  private:
   using Real = typename Call::Real;
 
+  [[nodiscard]] ROPEKIT_INLINE bool has_simple_positions() const {
+    const core::Positions& positions = call_.problem.positions;
+    return Call::kUsual && !core::rarely(!positions.plain || positions.axis_stride != 0);
+  }
+
   template <bool kSimple>
-  ROPEKIT_INLINE void share_from(uint32_t number) const {
+  [[nodiscard]] ROPEKIT_INLINE core::Place locate_as(uint32_t number) const {
     core::Fault fault;
     const core::Place place = core::find_position<kSimple>(
         call_.problem, number, [&](const core::Fault& found) { fault = found; });
-    auto& shared = SharedUnit<kWidth, Call>::of(where_);
-    if (where_.thread.y == 0) shared.fate = place.fate;
-    if (!core::rarely(place.fate != core::Fate::rotate)) {
-      if (!has_pairs_) return;
-      uint32_t element = where_.thread.y;
-      ROPEKIT_NO_UNROLL
-      for (uint64_t rate = first_rate_;; rate = rate_of(element)) {
-        shared.pairs[element] = shared.pairs->of(find<kSimple>(place, first_pair_ + element, rate));
-        element += where_.block_size.y;
-        if (element >= kWidth) return;
-      }
+    if (where_.thread.y == 0) SharedUnit<kWidth, Call>::of(where_).fate = place.fate;
+    if (core::rarely(fault.kind != core::Fault::Kind::none) &&
+        (where_.thread.x | where_.thread.y) == 0 &&
+        !(Call::kFused && core::has_padding_slot(call_.raw.stages, place.token))) {
+      call_.raw.faults->record(fault);
     }
-    if (fault.kind == core::Fault::Kind::none || (where_.thread.x | where_.thread.y) != 0) return;
-    if (Call::kFused && core::has_padding_slot(call_.raw.stages, place.token)) return;
-    call_.raw.faults->record(fault);
+    return place;
   }
 
   [[nodiscard]] ROPEKIT_INLINE uint64_t rate_of(uint32_t element) const {

@@ -91,3 +91,14 @@ def test_the_backward_pass_matches_autograd_and_repeats_its_bits(kit, dtype, acr
         wanted = autograd_of_separate_steps(kit.module, inputs[i], weights[i], out_grads[i], window)
         for grad, exact in zip(found[i::2], wanted, strict=True):
             assert_right(grad, reference.Exact(exact, np.abs(exact).max()))
+
+
+@pytest.mark.parametrize(("heads", "size"), [(1, 2536), (838, 16), (4096, 8)])
+def test_rounding_errors_do_not_pile_up_under_a_long_root(kit, heads, size):
+    """Equal terms round the same way, which is the worst case for a running sum."""
+    values = np.linspace(1, 2, 64, dtype="float32")
+    x = np.ascontiguousarray(np.broadcast_to(values[:, None, None], (64, heads, size)))
+    norm = ropekit.Norm(kit.put(np.ones(heads * size, "float32")), eps=1e-30)
+    at_zero = kit.put(np.zeros(64, "int64"))
+    found = ropekit.Rope(size, rotary_dim=8)(kit.put(x), positions=at_zero, norm=norm)
+    assert np.max(np.abs(kit.get(found) - 1)) <= 1e-6

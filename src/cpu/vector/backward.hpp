@@ -26,8 +26,8 @@ class Backward {
   using Values = Vector<Real>;
 
   struct Root {
-    Values squares{};
-    Values alignment{};
+    LongSum<Real> squares;
+    LongSum<Real> alignment;
     core::NormSlope<Real> slope{};
     bool summed = false;
   };
@@ -44,8 +44,8 @@ class Backward {
       const Values x = input.read(channel, count);
       const Values weight = weights.read(channel, count);
       if (!root.summed) {
-        root.squares += x * x;
-        root.alignment += grad * weight * x;
+        root.squares.add(x * x);
+        root.alignment.add(grad * weight * x);
         return;
       }
       input_grad.write(channel, count, root.slope.input_grad(x, grad, weight));
@@ -63,17 +63,10 @@ class Backward {
       }
       return;
     }
-    // Each head is summed apart, so that rounding errors do not pile up under a long root.
     Root root;
-    for (uint32_t head = begin; head < end; ++head) {
-      Root own;
-      visit(index, head, own);
-      root.squares += own.squares;
-      root.alignment += own.alignment;
-    }
-    root.slope =
-        core::NormSlope<Real>::of(job_.stages.norms[index], sum_of_lanes<Real>(root.squares),
-                                  sum_of_lanes<Real>(root.alignment));
+    for (uint32_t head = begin; head < end; ++head) visit(index, head, root);
+    root.slope = core::NormSlope<Real>::of(job_.stages.norms[index], root.squares.total(),
+                                           root.alignment.total());
     root.summed = true;
     for (uint32_t head = begin; head < end; ++head) visit(index, head, root);
   }

@@ -2,6 +2,7 @@
 // DenseRow where every tensor allows it, and else an AnyRow.
 #pragma once
 
+#include "cpu/vector/long_sum.hpp"
 #include "cpu/vector/tile.hpp"
 
 namespace ropekit::cpu::ROPEKIT_ISA {
@@ -100,18 +101,16 @@ class Staged {
   };
 
   [[nodiscard, gnu::noinline]] Real inverse_rms(uint32_t begin, uint32_t end) const {
-    Values total{};
+    LongSum<Real> squares;
     for (uint32_t head = begin; head < end; ++head) {
       const auto row = row_of<Row>(operand_.in, job_.problem.dtype, token_, head);
-      Values sum{};
       for_vectors<Real>(0, operand_.head_size,
                         [&](size_t channel, uint32_t count) ROPEKIT_INLINE_LAMBDA {
                           const Values values = row.read(channel, count);
-                          sum += values * values;
+                          squares.add(values * values);
                         });
-      total += sum;
     }
-    return core::inverse_rms(norm_, sum_of_lanes<Real>(total));
+    return core::inverse_rms(norm_, squares.total());
   }
 
   ROPEKIT_INLINE void visit(uint32_t head, Real scale) const {
