@@ -33,6 +33,7 @@ from __future__ import annotations
 import inspect
 import itertools
 import json
+import logging
 import re
 import textwrap
 from collections import defaultdict
@@ -253,7 +254,7 @@ def layer_facts(model_type: str, config: Any, seen: dict[int, probe.Rotation]) -
 
 def _rotates_everywhere(config: Any) -> bool:
     try:
-        return len(probe.observe(config)) == config.num_hidden_layers
+        return bool(len(probe.observe(config)) == config.num_hidden_layers)
     except ValueError:  # the model insists on a window
         return False
 
@@ -435,7 +436,7 @@ def docs_lists(rows: dict[str, Row]) -> str:
 
 
 def main() -> None:
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.set_verbosity(logging.CRITICAL)
     rows, without_rope = derive_table()
     TABLE.write_text(table_source(rows, without_rope))
     head, marker, _ = DOCS.read_text().partition("<!-- written by derive_model_types.py -->\n")
