@@ -78,8 +78,9 @@ test-long: build-release
 	ROPEKIT_TEST_CALLS=$${ROPEKIT_TEST_CALLS:-1000000} $(ctest) build/release --timeout 86400 -R engine
 	ROPEKIT_TEST_EXAMPLES=$${ROPEKIT_TEST_EXAMPLES:-10000} $(pytest) --slow
 
+# LLVM's OpenMP tells ThreadSanitizer about its barriers, but is not itself instrumented.
 test-sanitized: build-sanitized
-	$(ctest) build/$(sanitized)
+	TSAN_OPTIONS=ignore_noninstrumented_modules=1 $(ctest) build/$(sanitized)
 
 # Debian's g++-aarch64-linux-gnu, qemu-user and googletest provide what this needs.
 test-aarch64: set-up-build

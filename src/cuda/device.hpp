@@ -23,9 +23,9 @@ class Launcher {
              bool kernel_waits) const;
 
  private:
-  int32_t device_;
-  int32_t previous_device_ = 0;
-  void* stream_;
+  [[maybe_unused]] int32_t device_;  // in a build without CUDA
+  [[maybe_unused]] int32_t previous_device_ = 0;
+  [[maybe_unused]] void* stream_;
 };
 
 int device_count();  // 0 without a driver
