@@ -25,7 +25,8 @@ def kernels_in(ptx: str) -> dict[str, str]:
 
 def complaints_about(name: str, code: str, target: int) -> Iterator[str]:
     """What is wrong with one kernel's PTX."""
-    if ".global.nc" in code:
+    # CUDA's float64 sine reads constant tables of its own in this way.
+    if ".global.nc" in code and "__cudart_" not in code:
         yield "has a load that could move above the wait for earlier kernels"
     if target >= 90 and "griddepcontrol.wait" not in code:
         yield "does not wait for earlier kernels"

@@ -57,7 +57,7 @@ ROPEKIT_INLINE T opaque(T value) {
   return value;
 }
 
-// Keeps a rare branch out of the straight path, which a one-token launch fetches from cold caches.
+// Keeps a rare branch out of the straight path.
 ROPEKIT_INLINE bool rarely(bool condition) { return __builtin_expect(condition, false) != 0; }
 
 // Division by a run-time constant as a multiplication, exact for numerators below 2^31.

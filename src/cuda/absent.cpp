@@ -15,7 +15,7 @@ namespace {
 }  // namespace
 
 Launcher::Launcher(int32_t device, void* stream) : device_(device), stream_(stream) { refuse(); }
-Launcher::~Launcher() = default;
+Launcher::~Launcher() {}
 const DeviceTraits& Launcher::traits() const { refuse(); }
 FaultRecord* Launcher::faults() const { refuse(); }
 void Launcher::start(const void*, const LaunchShape&, const void*, bool) const { refuse(); }

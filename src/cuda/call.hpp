@@ -1,10 +1,10 @@
 // What a kernel is given, and what it may assume about it.
 //
-// A one-token launch is as slow as its longest chain of instructions, about 3 ns each, and a test
-// for a rare option is part of that chain. So each kernel is compiled for AnyCall, and again for
-// the UsualCalls of real models. The source is the same. A UsualCall reads a copy of the parameters
-// in which the rare options are pinned to constants, and the compiler drops their code. The host
-// uses the same pins to decide whether a call is usual, so the two cannot disagree.
+// A test for a rare option costs registers, and delays the loads behind it. So each kernel is
+// compiled for AnyCall, and again for the UsualCalls of real models. The source is the same. A
+// UsualCall reads a copy of the parameters in which the rare options are pinned to constants, and
+// the compiler drops their code. The host uses the same pins to decide whether a call is usual, so
+// the two cannot disagree.
 #pragma once
 
 #include "cuda/fault_record.hpp"

@@ -2,7 +2,8 @@
 // normalises before the turn, and writes a cache after it.
 //
 // A kernel is written as phases. block.phase(f) runs f(where, registers) on every thread and ends
-// in a barrier, so the tests can run the same code on the host, one phase at a time.
+// in a barrier, and last_phase does so without one. So the tests can run the same code on the host,
+// one phase at a time.
 #pragma once
 
 #include "cuda/cache.hpp"

@@ -78,6 +78,9 @@ def test_a_compiled_norm_in_place_on_its_own_input_keeps_the_old_values(device):
 
 
 def test_packed_qkv_compiles_once_for_all_lengths_and_is_not_copied(device):
+    with forward_ad.dual_level():  # from here on, the ops look for tangents in every call
+        ROPE(forward_ad.make_dual(*torch.ones(2, 1, 1, 8)))
+
     def step(qkv, caches, positions, slots, past):
         q, k, v = qkv[:, :4], qkv[:, 4:6], qkv[:, 6:]
         store = ropekit.Store(caches[0], slots, v=v, v_cache=caches[1], k_scale=0.5)

@@ -190,7 +190,11 @@ def _have_tangent(arguments: Sequence[Any]) -> bool:
     global _met_dual_tensor
     if not _met_dual_tensor and not may_have_tangents():
         return False
-    found = any(tangent is not None for tangent in _tangents(arguments))
+    from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+
+    # Looking makes a view of each tensor. Inductor fails if those turn up in its graph.
+    with disable_proxy_modes_tracing():
+        found = any(tangent is not None for tangent in _tangents(arguments))
     if found and not torch._C._are_functorch_transforms_active():
         _met_dual_tensor = True
     return found

@@ -1,0 +1,23 @@
+"""The check of generated code catches each fault that it is there for."""
+
+import pytest
+
+from scripts.check_kernels import complaints_about
+
+NAME = "_ZN7ropekit4cuda10run_kernelINS0_12RotateKernelINS_4core8BFloat16ELi8ENS0_9UsualCallILb0E"
+SOUND = "griddepcontrol.wait;\n" + "ld.global.v4.u32;\n" * 4 + "st.global.v4.u32;\n" * 4
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "complaint"),
+    [
+        ("ld.global.v4", "ld.global", "fewer than 4 ld.global of 16 bytes"),
+        ("st.global.v4", "st.global.v2", "fewer than 2 st.global of 16 bytes"),
+        ("griddepcontrol.wait", "", "does not wait"),
+        ("wait;", "wait; ld.global.nc.u32;", "could move above the wait"),
+    ],
+)
+def test_a_planted_fault_is_named(before, after, complaint):
+    assert list(complaints_about(NAME, SOUND, 90)) == []
+    (found,) = complaints_about(NAME, SOUND.replace(before, after), 90)
+    assert complaint in found
