@@ -27,7 +27,7 @@ if TYPE_CHECKING:  # PyTorch is imported only once the lock is held
 
 _MEASURE_LIMIT_S = {"cuda": 20, "cpu": 300}
 # Neighbours on a shared CPU slow it for seconds at a time, so a call keeps the best of some rounds.
-_ROUNDS = {"cuda": 1, "cpu": 4}
+_ROUNDS = {"cuda": 1, "cpu": 2}
 _IDLE_GPU_BYTES = 1 << 30
 
 

@@ -2,6 +2,7 @@
 
 import mmap
 
+import numpy as np
 import pytest
 from kits import noise
 from reference import assert_right, assert_same_bits, rotate_at
@@ -82,3 +83,20 @@ def test_every_token_is_right_past_2_31_elements(normed):
     for part in q[:whole].view(-1, 7, 32, 128).split(2**13):
         assert (part == wanted).all()
     assert torch.equal(q[whole:], torch.cat([wanted[: tokens - whole], x[tokens - whole :]]))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "pairing", "blocks"),
+    [("float32", "half", 1), ("float32", "interleaved_to_half", 2), ("float64", "interleaved", 1)],
+)
+def test_a_result_too_large_for_the_caches_has_the_bits_of_its_parts(dtype, pairing, blocks):
+    """Such a result is written with other instructions, if its rows are whole lines."""
+    tokens = (64 << 20) // (16 * 128 * np.dtype(dtype).itemsize) + 3
+    x = torch.rand(tokens, 16, 128, dtype=getattr(torch, dtype))
+    rope = ropekit.Rope(128, pairing=pairing, blocks=blocks)
+    parts = torch.cat([rope(x[at : at + 1000], offsets=at) for at in range(0, tokens, 1000)])
+    for skew in (0, 1):
+        memory = torch.full((x.numel() + 64,), 7, dtype=x.dtype)
+        rope(x, out=memory[skew:][: x.numel()].view_as(x))
+        assert torch.equal(memory[skew:][: x.numel()], parts.flatten())
+        assert (memory[:skew] == 7).all() and (memory[skew + x.numel() :] == 7).all()

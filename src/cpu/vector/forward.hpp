@@ -34,6 +34,8 @@ class Forward {
 
   // What memory delivers while one line is on its way, with a margin.
   static constexpr uint64_t kBytesAhead = 4096;
+  static constexpr uint64_t kBytesAheadInToken = 1024;
+  static constexpr double kLeastStreamedBytes = 64 << 20;
 
   [[nodiscard]] uint32_t tokens_ahead() const {
     uint64_t bytes = 1;
@@ -86,10 +88,30 @@ class Forward {
     return {data, heads.row<T>(later, later_head) - data};
   }
 
+  // A result that no cache can hold is written around the caches, if it is all whole lines.
+  [[nodiscard]] bool streams(const core::Operand& operand) const {
+    const core::Problem& problem = job_.problem;
+    const core::Heads& out = operand.out;
+    const auto offsets = static_cast<uint64_t>(out.token.outer | out.token.inner | out.head |
+                                               problem.window.block_pairs.divisor);
+    const double bytes =
+        double{sizeof(T)} * problem.tokens.count * operand.heads * operand.head_size;
+    return !operand.in_place && operand.window_width == operand.head_size &&
+           bytes >= kLeastStreamedBytes &&
+           (offsets * sizeof(T) | reinterpret_cast<uintptr_t>(out.data)) % kLineBytes == 0;
+  }
+
   void along_heads(const core::Operand& operand) {
+    // A long token prefetches within itself, since the next one is too far ahead.
+    const auto lead = static_cast<uint32_t>(
+        core::ceil_div<uint64_t>(kBytesAheadInToken, operand.window_width * sizeof(T) + 1));
+    const bool is_long = operand.heads >= 8 * lead;
+    const auto row_in = [&](const core::Heads& heads) {
+      return is_long ? row(heads, 0, token_, lead) : row(heads, 0, later_, 0);
+    };
     plain_run(job_.problem, operand, tile_,
-              Run<T>{operand.heads, row(operand.in, 0, later_, 0), row(operand.out, 0, later_, 0),
-                     operand.in.head, operand.out.head, 0});
+              Run<T>{operand.heads, row_in(operand.in), row_in(operand.out), operand.in.head,
+                     operand.out.head, 0, streams(operand)});
   }
 
   void along_tokens(const core::Operand& operand, uint32_t tokens) {

@@ -14,6 +14,7 @@ struct Run {
   int64_t in_step;
   int64_t out_step;
   uint32_t coefficient_step;
+  bool streams = false;  // `out` may be written as StreamedRows
 
   template <class Body>
   ROPEKIT_INLINE void for_rows(const Body& body) const {
@@ -55,6 +56,17 @@ template <class T, class Real>
   if (rest > 0) pass(form, whole, whole + kLanes<Real>, rest);
 }
 
+template <class T>
+[[gnu::noinline]] void stream_run(Form form, Span<T> span, Run<T> run) {
+  run.for_rows([&](DenseRow<T> in, DenseRow<T> out) ROPEKIT_INLINE_LAMBDA {
+    for (size_t pair = 0; pair != span.pairs; pair += kLanes<T>) {
+      turn_vector(form, span, pair, kLanes<T>, in, StreamedRow<T>{out.data});
+    }
+    span.by.advance(run.coefficient_step);
+  });
+  finish_streaming();
+}
+
 // Copies the channels [begin, end) as bits, so that a NaN keeps its payload.
 template <class T>
 [[gnu::noinline]] void copy_run(uint32_t begin, uint32_t end, Run<T> run) {
@@ -73,8 +85,12 @@ void plain_run(const core::Problem& problem, const core::Operand& operand,
                Tile<core::RealFor<T>>& tile, const Run<T>& run) {
   uint32_t resume = operand.window_start;
   if (tile.first().fate == core::Fate::rotate) {
-    tile.for_spans(operand.window_start,
-                   [&](const auto& span) { turn_run(Form::of(problem), span, run); });
+    tile.for_spans(operand.window_start, [&](const auto& span) {
+      if constexpr (std::is_floating_point_v<T>) {
+        if (run.streams) return stream_run(Form::of(problem), span, run);
+      }
+      turn_run(Form::of(problem), span, run);
+    });
     resume += operand.window_width;
   }
   if (operand.in_place) return;

@@ -44,6 +44,17 @@ struct DenseRow {
   }
 };
 
+// A row of float32 or float64 that is only written, in whole lines, and not read again soon.
+template <class T>
+struct StreamedRow {
+  T* data;
+
+  ROPEKIT_INLINE void write(size_t channel, uint32_t /*count*/, Vector<T> values) const {
+    stream(data + channel, values);
+  }
+  ROPEKIT_INLINE void prefetch(size_t /*channel*/, uint32_t /*count*/) const {}
+};
+
 // A row of any type and stride, chosen at run time.
 template <class Arithmetic>
 struct AnyRow {

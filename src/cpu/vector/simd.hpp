@@ -22,6 +22,8 @@ inline constexpr int kVectorBytes = 32;
 inline constexpr int kVectorBytes = 16;
 #endif
 
+inline constexpr size_t kLineBytes = 64;
+
 template <class Element, int kCount>
 struct VectorOf {
   using type [[gnu::vector_size(sizeof(Element) * kCount)]] = Element;
@@ -174,6 +176,26 @@ ROPEKIT_INLINE void store_bytes(void* to, size_t bytes, Raw raw) {
   std::memcpy(to, &raw, bytes);
 }
 
+// Stores past the caches, without first reading the line. `to` must be aligned to a vector, and
+// finish_streaming must follow before another thread looks.
+template <class V>
+ROPEKIT_INLINE void stream(void* to, V values) {
+#if defined(__AVX2__)
+  __m256i pieces[sizeof values / sizeof(__m256i)];
+  std::memcpy(pieces, &values, sizeof values);
+  auto* next = static_cast<__m256i*>(to);
+  for (const __m256i piece : pieces) _mm256_stream_si256(next++, piece);
+#else
+  std::memcpy(to, &values, sizeof values);
+#endif
+}
+
+ROPEKIT_INLINE void finish_streaming() {
+#if defined(__AVX2__)
+  _mm_sfence();
+#endif
+}
+
 // Keeps the compiler from loading a vector again for each of its uses.
 template <class V>
 ROPEKIT_INLINE void keep_in_register([[maybe_unused]] V& values) {
@@ -184,7 +206,6 @@ ROPEKIT_INLINE void keep_in_register([[maybe_unused]] V& values) {
 
 // Asks for the lines of `bytes` bytes that lie `distance` from `base`, which need not be mapped.
 ROPEKIT_INLINE void prefetch_bytes(const void* base, int64_t distance, size_t bytes) {
-  constexpr size_t kLineBytes = 64;
   for (size_t line = 0; line < bytes; line += kLineBytes) {
     const uintptr_t address = reinterpret_cast<uintptr_t>(base) + distance + line;
     __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(*-int-to-ptr)
