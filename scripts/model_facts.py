@@ -40,6 +40,7 @@ FACTS: dict[str, dict[str, Any]] = {
     "esm": {"needs": {"position_embedding_type": "rotary"}},
     "falcon": {"needs": {"alibi": False}},
     "granitemoehybrid": {"needs": {"position_embedding_type": "rope"}},
+    "hrm_text": {"irregular_layers": True},
     "lfm2": {"irregular_layers": True},
     "lfm2_moe": {"irregular_layers": True},
     "longcat_flash": {"irregular_layers": True},

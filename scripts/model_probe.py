@@ -102,7 +102,8 @@ class Rotation:
 
 def load_config(fields: dict[str, Any]) -> Any:
     """What transformers makes of a config.json."""
-    return config_class(fields["model_type"]).from_dict(copy.deepcopy(fields))
+    cls = config_class(fields["model_type"])
+    return cls.from_dict(cls._decode_special_floats(copy.deepcopy(fields)))
 
 
 def runnable(model_type: str) -> dict[str, Any]:
@@ -217,6 +218,8 @@ def _rotation(
     )
     data = next(value for name, value in arguments.items() if name in DATA_ARGUMENTS)
     start = data.storage_offset() % head_dim  # some layers pass a slice of the head
+    if latent:  # its slice may have been scaled, and so copied
+        start = head_dim - data.shape[-1]
 
     origin, *steps = _matrices(rotate, arguments)[: axes + 1]
     # DeepSeek-V3 also reorders the channels, which position 0 shows and scores don't.

@@ -84,7 +84,8 @@ class _Namer:
 
         whole = formula.with_pairs(self.pairs)
         theta = whole.theta if 5 * theta_spread < _THETA_TOLERANCE else None
-        hidden = self._could_hide_ramp(formula) or (theta is None and formula.kind not in RAMPS)
+        sees_ramp = formula.kind in RAMPS and scaling.get("factor") is not None
+        hidden = self._could_hide_ramp(formula) or (theta is None and not sees_ramp)
         complete = theta is not None and None not in scaling.values()
         fit = replace(self.fit, spectrum=whole)
         if complete:
