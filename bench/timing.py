@@ -12,7 +12,7 @@ import torch
 Run = Callable[[], Any]
 
 _GPU_BUDGET_US = 15_000
-_CPU_BUDGET_US = 80_000
+_CPU_BUDGET_US = 400_000
 _BATCH_US = 2_000
 
 
@@ -81,7 +81,7 @@ def by_wall_clock(run: Run) -> float:
     if estimate < _BATCH_US:
         estimate = _batch(run, 10)
     calls = max(int(_BATCH_US / estimate), 1)
-    repeats = max(int(_CPU_BUDGET_US / (calls * estimate)), 3)
+    repeats = max(int(_CPU_BUDGET_US / (calls * estimate)), 5)
     return statistics.median(_batch(run, calls) for _ in range(repeats))
 
 

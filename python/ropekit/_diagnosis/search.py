@@ -22,6 +22,7 @@ from ropekit._diagnosis.windows import Window, likely_windows
 
 _MOST_NOISE = 0.15  # of a typical pair's length
 _LONG_CONTEXT = 1 << 40
+_LEAST_ROWS_FOR_A_PART = 16  # with fewer, and no formula to confirm it, a pairing can fit by chance
 
 
 def diagnose(source: Source, model: ropekit.Rope | None = None) -> Diagnosis:
@@ -111,7 +112,8 @@ def _explain(source: Source, sample: Sample, model: ropekit.Rope | None) -> Diag
                 return result
             fallback = fallback if fallback.findings else result
             break  # the angles fit, so other formulas would fail on the same values
-        if options and not fallback.findings:
+        rows = sample.before.shape[0] * sample.before.shape[1]
+        if options and not fallback.findings and rows >= _LEAST_ROWS_FOR_A_PART:
             fallback = partial_answer(sample, options)
     return fallback
 
