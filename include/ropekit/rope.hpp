@@ -12,6 +12,9 @@
 #include "ropekit/ropekit.h"
 
 namespace ropekit {
+namespace detail {
+struct Adopt {};
+}  // namespace detail
 
 // The optional fields of ropekit_config.
 struct ConfigOptions {
@@ -38,12 +41,7 @@ class Rope {
     own(rope);
   }
 
-  // Takes over a rope that the C functions made.
-  static Rope adopt(ropekit_rope* rope) {
-    Rope result;
-    result.own(rope);
-    return result;
-  }
+  Rope(detail::Adopt /*tag*/, ropekit_rope* rope) { own(rope); }
 
   // Each axis takes a run of widths[axis] channels, and the frequencies restart in every run.
   static Rope axial(const std::vector<int64_t>& widths, double theta = 10000,
@@ -65,6 +63,7 @@ class Rope {
     return read(nullptr, json, options);
   }
 
+  // For the C functions. It is valid as long as some copy of this Rope.
   [[nodiscard]] const ropekit_rope* handle() const { return rope_.get(); }
 
   [[nodiscard]] int64_t head_dim() const { return description_.head_dim; }
@@ -90,15 +89,13 @@ class Rope {
   }
 
  private:
-  Rope() = default;
-
   static Rope read(const char* path, std::string_view text, ConfigOptions options) {
     const ropekit_config config{
         sizeof config, path, text.data(), text.size(), options.layer_type, options.overrides,
     };
     ropekit_rope* rope = nullptr;
     detail::throw_if_failed(ropekit_rope_from_config(&config, &rope));
-    return adopt(rope);
+    return {detail::Adopt{}, rope};
   }
 
   void own(ropekit_rope* rope) {

@@ -20,7 +20,7 @@ ropekit_status report(ropekit_status status, const char* message) {
 ropekit_status report_current_exception() noexcept {
   try {
     throw;
-  } catch (const core::Refusal& refusal) {
+  } catch (const Error& refusal) {
     return report(refusal.status(), refusal.what());
   } catch (const std::bad_alloc&) {
     return report(ROPEKIT_OUT_OF_MEMORY, "out of memory");

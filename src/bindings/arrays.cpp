@@ -73,8 +73,9 @@ int32_t numpy_dtype_of(nb::handle array, const char* name) {
   static const nb::handle kDtype = interned("dtype");
   static const nb::handle codes = PyDict_New();
   const nb::object dtype = array.attr(kDtype);
-  if (const nb::handle code = PyDict_GetItem(codes.ptr(), dtype.ptr()))
+  if (const nb::handle code = PyDict_GetItem(codes.ptr(), dtype.ptr())) {
     return nb::cast<int32_t>(code);
+  }
   // A type in a foreign byte order prints as ">f4", so it matches no name.
   const std::string spelled = text_of(dtype);
   for (int32_t code = ROPEKIT_FLOAT32; core::element_bytes(code) != 0; ++code) {
@@ -204,8 +205,9 @@ void* current_stream(nb::handle array, int32_t device) {
   const ArrayType type = type_of(array, "the array");
   void* stream = nullptr;
   if (type.exchange != nullptr) {
-    if (type.exchange->current_stream(dlpack::kCuda, device, &stream) != 0)
+    if (type.exchange->current_stream(dlpack::kCuda, device, &stream) != 0) {
       throw nb::python_error();
+    }
     return stream;
   }
   const nb::object address =

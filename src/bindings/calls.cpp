@@ -33,8 +33,9 @@ int32_t choice_of(nb::handle value, const char* name,
     }
   }
   std::string listed;
-  for (const char* choice : choices)
+  for (const char* choice : choices) {
     listed += (listed.empty() ? "'" : ", '") + std::string(choice) + "'";
+  }
   core::fail(is_text ? ROPEKIT_INVALID_VALUE : ROPEKIT_INVALID_TYPE, name, " must be one of ",
              listed, ", but got ", nb::repr(value).c_str());
 }

@@ -29,8 +29,6 @@ void translate(const std::exception_ptr& thrown, void*) {
     std::rethrow_exception(thrown);
   } catch (const ropekit::Error& error) {
     PyErr_Format(exception_for(error.status()), "%s", error.what());
-  } catch (const ropekit::core::Refusal& error) {
-    PyErr_Format(exception_for(error.status()), "%s", error.what());
   }
 }
 

@@ -5,7 +5,6 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include "api/boundary.hpp"
 #include "frequencies/config/description.hpp"
 #include "frequencies/config/keywords.hpp"
 #include "frequencies/rope.hpp"
@@ -16,10 +15,7 @@ namespace {
 namespace nb = nanobind;
 
 Rope from_spec(std::string_view spec) {
-  ropekit_rope* rope = nullptr;
-  detail::throw_if_failed(
-      api::guarded([&] { rope = new ropekit_rope(frequencies::settings_from_spec(spec)); }));
-  return Rope::adopt(rope);
+  return {detail::Adopt{}, new ropekit_rope(frequencies::settings_from_spec(spec))};
 }
 
 // `source` is a path or JSON text, as bytes.
@@ -37,15 +33,11 @@ Rope from_config(const nb::bytes& source, bool is_path, const std::string& overr
   config.layer_type = layer_type ? layer_type->c_str() : nullptr;
   ropekit_rope* rope = nullptr;
   detail::throw_if_failed(ropekit_rope_from_config(&config, &rope));
-  return Rope::adopt(rope);
+  return {detail::Adopt{}, rope};
 }
 
 std::string describe_config(const nb::bytes& source, bool is_path, const std::string& overrides) {
-  std::string description;
-  detail::throw_if_failed(api::guarded([&] {
-    description = describe(frequencies::read_model_rope(config_of(source, is_path, overrides)));
-  }));
-  return description;
+  return describe(frequencies::read_model_rope(config_of(source, is_path, overrides)));
 }
 
 }  // namespace

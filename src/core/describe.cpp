@@ -230,8 +230,9 @@ NormBackward describe_norm_backward(const Angles& angles, const ropekit_call& ca
                      given(gradients.k_weight_grad)),
           "gradients of k need k, which was not given");
   add_operand(draft, kQ, {gradients.q_out_grad, "q_out_grad", gradients.q_grad, "q_grad"});
-  if (has_k)
+  if (has_k) {
     add_operand(draft, kK, {gradients.k_out_grad, "k_out_grad", gradients.k_grad, "k_grad"});
+  }
   add_rotation(draft, angles, call, true);
 
   const WorkspaceShape shape = workspace_shape(call, draft.layout);

@@ -192,8 +192,9 @@ ROPEKIT_INLINE int64_t usable_slot(const Stages& stages, uint32_t number, int64_
 template <class Report>
 ROPEKIT_INLINE Place locate(const Problem& problem, const Stages* stages, uint32_t number,
                             const Report& report) {
-  if (stages == nullptr || stages->slots.data == nullptr)
+  if (stages == nullptr || stages->slots.data == nullptr) {
     return find_position(problem, number, report);
+  }
   Place place = find_position(problem, number, [&](const Fault& fault) {
     if (!has_padding_slot(*stages, problem.tokens.at(number))) report(fault);
   });

@@ -27,8 +27,9 @@ uint32_t check_indices(const core::Job& job) {
   const auto raise = [](const core::Fault& fault) { core::raise(fault); };
   uint32_t tokens = problem.tokens.count;
   if (positions.boundaries.data != nullptr) {
-    for (uint32_t i = 0; i <= positions.sequence_count; ++i)
+    for (uint32_t i = 0; i <= positions.sequence_count; ++i) {
       core::check_boundary(problem, i, raise);
+    }
     if (positions.tokens_end_early) {
       tokens = static_cast<uint32_t>(positions.boundaries.of_sequence(positions.sequence_count));
     }

@@ -18,7 +18,7 @@ Launcher::Launcher(int32_t device, void* stream) : device_(device), stream_(stre
 Launcher::~Launcher() {}
 const DeviceTraits& Launcher::traits() const { refuse(); }
 FaultRecord* Launcher::faults() const { refuse(); }
-void Launcher::start(const void*, const LaunchShape&, const void*, bool) const { refuse(); }
+void Launcher::start(const void*, const LaunchShape&, const void*) const { refuse(); }
 
 void rotate_plain(const core::Job&) { refuse(); }
 void rotate_fused(const core::Job&) { refuse(); }

@@ -149,6 +149,7 @@ struct DecodeKernel {
   ROPEKIT_INLINE static void finish(const Parameters& parameters, const Where& where,
                                     Registers& own) {
     const DecodeCall& call = parameters.call;
+    // The rules of core::usable_slot, unfolded so that no fault's code precedes the stores.
     const bool has_slot = kFused && call.slots.base != 0;
     const int64_t slot = has_slot ? call.slots.value(own.slot) : 0;
     const bool has_room = static_cast<uint64_t>(slot) < call.slot_count;

@@ -102,18 +102,16 @@ Launcher::~Launcher() {
 const DeviceTraits& Launcher::traits() const { return states[device_].traits; }
 FaultRecord* Launcher::faults() const { return states[device_].faults; }
 
-void Launcher::start(const void* kernel, const LaunchShape& shape, const void* parameter,
-                     bool kernel_waits) const {
+void Launcher::start(const void* kernel, const LaunchShape& shape, const void* parameter) const {
   cudaLaunchAttribute early_start{};
   early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   early_start.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{
-      .gridDim = {shape.grid.x, shape.grid.y, shape.grid.z},
-      .blockDim = {shape.block.x, shape.block.y, shape.block.z},
-      .dynamicSmemBytes = shape.shared_bytes,
-      .stream = static_cast<cudaStream_t>(stream_),
-      .attrs = &early_start,
-      .numAttrs = kernel_waits && states[device_].dependent_launch ? 1U : 0U};
+  const cudaLaunchConfig_t config{.gridDim = {shape.grid.x, shape.grid.y, shape.grid.z},
+                                  .blockDim = {shape.block.x, shape.block.y, shape.block.z},
+                                  .dynamicSmemBytes = shape.shared_bytes,
+                                  .stream = static_cast<cudaStream_t>(stream_),
+                                  .attrs = &early_start,
+                                  .numAttrs = states[device_].dependent_launch ? 1U : 0U};
   void* argument = const_cast<void*>(parameter);
   succeed(cudaLaunchKernelExC(&config, kernel, &argument), "launch the kernel");
 }

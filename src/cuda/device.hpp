@@ -17,10 +17,9 @@ class Launcher {
   [[nodiscard]] const DeviceTraits& traits() const;
   [[nodiscard]] FaultRecord* faults() const;
 
-  // Starts a __global__ function of one parameter. One that waits for earlier kernels itself,
-  // before any global access, may be started while they still run.
-  void start(const void* kernel, const LaunchShape& shape, const void* parameter,
-             bool kernel_waits) const;
+  // Starts a __global__ function of one parameter. It may start while earlier kernels still run, so
+  // it must wait for them itself, before any global access.
+  void start(const void* kernel, const LaunchShape& shape, const void* parameter) const;
 
  private:
   [[maybe_unused]] int32_t device_;  // in a build without CUDA

@@ -1,5 +1,4 @@
-// Instantiates the plain kernels. Each family has a file of its own, so that they build in
-// parallel.
+// Instantiates the plain kernels, in a file of their own so that they build in parallel.
 #include "cuda/queue.cuh"
 
 namespace ropekit::cuda {

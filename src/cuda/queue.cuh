@@ -82,7 +82,7 @@ class Queue : public Launcher {
   template <class Kernel>
   void launch(const LaunchShape& shape, const typename Kernel::Parameters& parameters) const {
     static_assert(sizeof parameters <= 4096, "CUDA's limit on parameters");
-    start(reinterpret_cast<const void*>(run_kernel<Kernel>), shape, &parameters, true);
+    start(reinterpret_cast<const void*>(run_kernel<Kernel>), shape, &parameters);
   }
 };
 

@@ -152,8 +152,9 @@ void schedule_norm_backward(const core::Job& job, core::NormBackward backward, Q
           plan.shape, call);
     });
   }
-  if (job.problem.dtype == ROPEKIT_FLOAT64)
+  if (job.problem.dtype == ROPEKIT_FLOAT64) {
     return schedule_weight_sum<double>(job, backward, queue);
+  }
   schedule_weight_sum<float>(job, backward, queue);
 }
 

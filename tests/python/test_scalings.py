@@ -160,14 +160,3 @@ def test_a_rope_survives_pickle_copy_and_repr_bit_for_bit(rope):
         assert other.frequencies(10**6).tobytes() == rope.frequencies(10**6).tobytes()
         assert (other.axes, other.attention_factor) == (rope.axes, rope.attention_factor)
     assert rope != Rope(rope.head_dim)
-
-
-def test_the_stored_form_stays_readable():
-    spec = (
-        '{"format":1,"head_dim":8,"theta":100.0,"scaling":{"rope_type":"linear","factor":2.0},'
-        '"pairing":"interleaved","rotary_dim":4,"rotary_offset":-4,"blocks":1}'
-    )
-    rope = Rope._from_spec(spec)
-    assert (rope._spec, rope.frequencies().tolist(), rope.rotary_offset) == (spec, [0.5, 0.05], -4)
-    with pytest.raises(ValueError, match="later ropekit, in format 2"):
-        Rope._from_spec(spec.replace('"format":1', '"format":2'))

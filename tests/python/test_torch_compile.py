@@ -211,27 +211,6 @@ def test_every_op_passes_opcheck(device):
         )
 
 
-def test_the_schemas_that_exported_programs_hold_stay_as_they_are():
-    call = (
-        "Tensor? k, Tensor? q_weight, Tensor? k_weight, Tensor? cos, Tensor? sin, Tensor? angles, "
-        "Tensor? positions, Tensor? offsets, Tensor? cu_seqlens, SymInt offset, SymInt? seq_len, "
-        "str? layout, bool adjoint, float eps, float weight_offset, str? rope, str pairing, "
-        "SymInt? rotary_dim, SymInt rotary_offset, int blocks, str rounding"
-    )
-    for released in (
-        f"rotate(Tensor q, {call}) -> (Tensor, Tensor)",
-        "rotate_(Tensor(a!) q_out, Tensor(b!)? k_out, Tensor(c!)? k_cache, Tensor(d!)? v_cache, "
-        f"Tensor? slots, Tensor? v, float? k_scale, float? v_scale, Tensor? q, {call}) -> ()",
-        f"norm_backward(Tensor q_out_grad, Tensor? k_out_grad, Tensor q, {call}) -> Tensor[]",
-        "snapshot(Tensor x) -> Tensor",
-        "tables(Tensor positions, SymInt? seq_len, str rope, ScalarType dtype) -> (Tensor, Tensor)",
-        "shift_(Tensor(a!) k_cache, Tensor slots, Tensor? deltas, SymInt delta, SymInt? seq_len, "
-        "str rope) -> ()",
-    ):
-        schema = getattr(torch.ops.ropekit, released.split("(")[0]).default._schema
-        assert schema.is_backward_compatible_with(torch._C.parse_schema(f"ropekit::{released}"))
-
-
 class Layer(torch.nn.Module):
     def __init__(self):
         super().__init__()

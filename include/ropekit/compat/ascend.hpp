@@ -127,8 +127,7 @@ aclnnStatus status_of(const Body& body) {
 
 struct aclOpExecutor : detail::Problem {};
 
-// ---- Plan, then run
-// ------------------------------------------------------------------------------
+// ---- Plan, then run -----------------------------------------------------------------------------
 
 // Plans to rotate q and k in place. layout is 1 (bshd), 2 (sbhd), 3 (bhsd) or 4 (thd). The
 // per-channel tables have the data's layout and type, one head, and a batch of B or 1. rotary_mode
@@ -178,8 +177,7 @@ inline aclnnStatus aclDestroyAclOpExecutor(aclOpExecutor* executor) {
 
 inline const char* aclGetRecentErrMsg() { return ropekit_last_error(); }
 
-// ---- One call. These throw Error
-// -----------------------------------------------------------------
+// ---- One call. These throw Error ----------------------------------------------------------------
 
 // Rotates dense bfloat16 q [B, S, Nq, Dh] and k [B, S, Nk, Dh] in place, with half pairing and
 // per-channel tables [S, Dh], in one launch. `stream` says where the pointers point.

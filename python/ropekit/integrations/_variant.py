@@ -57,6 +57,7 @@ def variant_of(cls: type) -> type:
 
 
 def _blank(cls: type) -> Any:
+    """Pickles of patched models name this function and its module, so neither may move."""
     return object.__new__(variant_of(cls))
 
 

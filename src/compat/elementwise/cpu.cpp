@@ -60,8 +60,9 @@ class Runner {
       PerOperand<char*> data;
       for (int i = 0; i < operands_; ++i) {
         data[i] = loops_.data[i];
-        for (int dim = 0; dim < loops_.ndim; ++dim)
+        for (int dim = 0; dim < loops_.ndim; ++dim) {
           data[i] += index[dim] * loops_.byte_strides[dim][i];
+        }
       }
       any_staged_ ? run_staged(data, count) : row_(data.data(), count, graph_.scalars);
       done += count;
@@ -85,8 +86,9 @@ class Runner {
     for (int i = 0; i < operands_; ++i) {
       if (!is_staged(i)) continue;
       rows[i] = tiles[i].data();
-      if (i >= graph_.outputs)
+      if (i >= graph_.outputs) {
         copy_elements(rows[i], sizes_[i], data[i], strides[i], sizes_[i], count);
+      }
     }
     row_(rows.data(), count, graph_.scalars);
     for (int i = 0; i < graph_.outputs; ++i) {

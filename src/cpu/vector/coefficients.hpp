@@ -115,8 +115,9 @@ class CoefficientBuffer {
       for (size_t pair = 0; pair < problem.window.pairs; ++pair) at_pair[pair] = at_axis[0];
       return;
     }
-    for (int32_t axis = 1; axis < problem.positions.axis_count; ++axis)
+    for (int32_t axis = 1; axis < problem.positions.axis_count; ++axis) {
       at_axis[axis] = lookup(axis);
+    }
     for (size_t pair = 0; pair < problem.window.pairs; ++pair) {
       at_pair[pair] = at_axis[job.frequencies.axis_of_pair[pair]];
     }

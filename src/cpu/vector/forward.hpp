@@ -9,7 +9,9 @@ namespace ropekit::cpu::ROPEKIT_ISA {
 template <class T>
 class Forward {
  public:
-  explicit Forward(const core::Job& job) : job_(job), tile_(job, takes_several_tokens()) {}
+  explicit Forward(const core::Job& job) : job_(job), tile_(job, takes_several_tokens()) {
+    for (uint32_t index = 0; index < core::kOperandCount; ++index) walks_[index] = walk_of(index);
+  }
 
   void run(uint32_t begin, uint32_t end) {
     const uint32_t lead = tokens_ahead();
@@ -36,6 +38,25 @@ class Forward {
   static constexpr uint64_t kBytesAhead = 4096;
   static constexpr uint64_t kBytesAheadInToken = 1024;
   static constexpr double kLeastStreamedBytes = 64 << 20;
+
+  enum class Path { none, plain, uniform, any };
+
+  // How an operand is visited, settled once for all tokens.
+  struct Walk {
+    Path path = Path::none;
+    uint32_t heads_ahead = 0;  // 0: prefetch in a later token
+    bool streams = false;
+  };
+
+  [[nodiscard]] Walk walk_of(uint32_t index) const {
+    const core::Operand& operand = job_.problem.operands[index];
+    if (operand.heads == 0) return {};
+    if (!is_plain(index)) return {is_uniform(index) ? Path::uniform : Path::any};
+    // A long token prefetches within itself, since the next one is too far ahead.
+    const auto lead = static_cast<uint32_t>(
+        core::ceil_div<uint64_t>(kBytesAheadInToken, operand.window_width * sizeof(T) + 1));
+    return {Path::plain, operand.heads >= 8 * lead ? lead : 0, streams(operand)};
+  }
 
   [[nodiscard]] uint32_t tokens_ahead() const {
     uint64_t bytes = 1;
@@ -75,10 +96,14 @@ class Forward {
 
   void visit(uint32_t index, uint32_t tokens) {
     const core::Operand& operand = job_.problem.operands[index];
-    if (operand.heads == 0) return;
-    if (is_plain(index)) return tokens == 1 ? along_heads(operand) : along_tokens(operand, tokens);
-    if (is_uniform(index)) return Staged<DenseRow<T>>(job_, index, tile_, token_, later_).run();
-    Staged<AnyRow<Real>>(job_, index, tile_, token_, later_).run();
+    const Walk& walk = walks_[index];
+    switch (walk.path) {
+      case Path::none: return;
+      case Path::plain:
+        return tokens == 1 ? along_heads(operand, walk) : along_tokens(operand, tokens);
+      case Path::uniform: return Staged<DenseRow<T>>(job_, index, tile_, token_, later_).run();
+      case Path::any: return Staged<AnyRow<Real>>(job_, index, tile_, token_, later_).run();
+    }
   }
 
   // The row of `head`, which prefetches that of `later_head` in the token `later`.
@@ -101,17 +126,13 @@ class Forward {
            (offsets * sizeof(T) | reinterpret_cast<uintptr_t>(out.data)) % kLineBytes == 0;
   }
 
-  void along_heads(const core::Operand& operand) {
-    // A long token prefetches within itself, since the next one is too far ahead.
-    const auto lead = static_cast<uint32_t>(
-        core::ceil_div<uint64_t>(kBytesAheadInToken, operand.window_width * sizeof(T) + 1));
-    const bool is_long = operand.heads >= 8 * lead;
+  void along_heads(const core::Operand& operand, const Walk& walk) {
     const auto row_in = [&](const core::Heads& heads) {
-      return is_long ? row(heads, 0, token_, lead) : row(heads, 0, later_, 0);
+      return row(heads, 0, walk.heads_ahead > 0 ? token_ : later_, walk.heads_ahead);
     };
     plain_run(job_.problem, operand, tile_,
               Run<T>{operand.heads, row_in(operand.in), row_in(operand.out), operand.in.head,
-                     operand.out.head, 0, streams(operand)});
+                     operand.out.head, 0, walk.streams});
   }
 
   void along_tokens(const core::Operand& operand, uint32_t tokens) {
@@ -127,6 +148,7 @@ class Forward {
 
   const core::Job& job_;
   Tile<Real> tile_;
+  Walk walks_[core::kOperandCount];
   core::Token token_{};  // where the tile begins in memory
   core::Token later_{};  // and where prefetching does
 };

@@ -73,14 +73,16 @@ struct AnyRow {
     return core::with_data_type(dtype, [&]<class T>(T) {
       const T* from = static_cast<const T*>(data) + index_of(channel);
       if constexpr (std::is_same_v<core::RealFor<T>, Real>) {
-        if (stride == 1)
+        if (stride == 1) {
           return count == kLanes<Real> ? load(from, kLanes<Real>) : load(from, count);
+        }
       }
       T gathered[kLanes<Real>] = {};
       for (uint32_t i = 0; i < count; ++i) gathered[i] = from[i * stride];
       Real values[kLanes<Real>];
-      for (uint32_t i = 0; i < kLanes<Real>; ++i)
+      for (uint32_t i = 0; i < kLanes<Real>; ++i) {
         values[i] = static_cast<Real>(core::widen(gathered[i]));
+      }
       return load(values, kLanes<Real>);
     });
   }

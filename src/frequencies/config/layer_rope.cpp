@@ -126,8 +126,9 @@ class LayerReader {
     // rope_scaling replaces all of rope_parameters, which traps those who add it by hand. DBRX's
     // first configs keep theta in attn_config.
     for (const char* holder : {"rope_parameters", "attn_config"}) {
-      if (model_.file[holder].is_object())
+      if (model_.file[holder].is_object()) {
         refuse_if_differs(model_.file[holder][key], used, setting);
+      }
     }
     if (fallback) from_defaults_.insert(setting);
     return fallback;

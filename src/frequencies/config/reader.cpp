@@ -54,7 +54,7 @@ auto with_model(const ropekit_config& config, const Read& read) {
       config.path != nullptr ? contents : std::string_view(config.text, config.text_size);
   try {
     return read(find_language_model(Field::parse(text, "the config"), overrides), overrides);
-  } catch (const core::Refusal& refusal) {
+  } catch (const Error& refusal) {
     // A wrong JSON type makes a bad config. It is no wrong type of argument.
     core::fail(ROPEKIT_INVALID_VALUE, config.path != nullptr ? name + ": " : "", refusal.what());
   }
@@ -67,8 +67,9 @@ bool same(const std::optional<LayerRope>& a, const std::optional<LayerRope>& b) 
 std::vector<std::string> types_of(const Layers& layers) {
   std::vector<std::string> types;
   for (const Layer& layer : layers.attention) {
-    if (std::find(types.begin(), types.end(), layer.type) == types.end())
+    if (std::find(types.begin(), types.end(), layer.type) == types.end()) {
       types.push_back(layer.type);
+    }
   }
   return types;
 }

@@ -85,8 +85,9 @@ class HostRunner : public Backend {
     if (arguments.entry == Entry::norm_backward) {
       const core::NormBackward backward =
           core::describe_norm_backward(angles, arguments.call, arguments.gradients, job);
-      if (counts(job))
+      if (counts(job)) {
         count("backward", job, cuda::plan_norm_backward(job, backward, queue.traits()));
+      }
       return queue.norm_backward(job, backward);
     }
     arguments.entry == Entry::shift ? core::describe_shift(angles, arguments.shift, job)

@@ -62,8 +62,9 @@ std::string Expectation::complaint(const Outcome& outcome, Memory after) const {
   if (!is_expected(outcome)) {
     text << "got status " << outcome.status << " \"" << outcome.message << "\", but expected";
     if (faults_.empty()) text << " success";
-    for (const Outcome& fault : faults_)
+    for (const Outcome& fault : faults_) {
       text << ' ' << fault.status << " \"" << fault.message << '"';
+    }
     return text.str();
   }
   if (outcome.status != ROPEKIT_OK && !outcome.recorded) {

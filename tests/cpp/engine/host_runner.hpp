@@ -61,8 +61,9 @@ class HostBlock {
       for (int distance = 1; distance < lanes; distance *= 2) {
         for (int lane = 0; lane < lanes; ++lane) {
           if ((lane & distance) != 0) continue;
-          for (int i = 0; i < kCount; ++i)
+          for (int i = 0; i < kCount; ++i) {
             of(lane + distance)[i] = of(lane)[i] += of(lane + distance)[i];
+          }
         }
       }
     });

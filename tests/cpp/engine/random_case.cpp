@@ -145,8 +145,9 @@ class Generator : TensorDrawer {
     const int64_t tokens = std::clamp<int64_t>(budget / row, 2, large ? 40000 : 200);
     batch_ = dims_.packed() ? 1 : random_.between(1, std::min<int64_t>(tokens, 5));
     length_ = random_.between(large ? tokens / batch_ / 2 : 1, tokens / batch_);
-    if (!large && random_.percent(2))
+    if (!large && random_.percent(2)) {
       (dims_.packed() || random_.percent(50) ? length_ : batch_) = 0;
+    }
     if (is_decode_step_ && batch_ > 1) length_ = 1;
     sequences_ = batch_;
   }
@@ -370,8 +371,9 @@ class Generator : TensorDrawer {
         window_.rotary_offset + (window_.rotary_offset < 0 ? data.shape[channel] : 0);
     const double most = random_.pick({0.1, 2.0, 50.0});
     filled(fused ? data : slice(data, channel, start, window_.rotary_dim), -most, most);
-    if (only_read && !fused && random_.percent(8))
+    if (only_read && !fused && random_.percent(8)) {
       data.strides[random_.between(0, channel - 1)] = 0;
+    }
   }
 
   void draw_call() {
@@ -438,8 +440,9 @@ class Generator : TensorDrawer {
     const int64_t size = random_.percent(50) && q_.count <= k_.count ? k_.size : q_.size;
     shift.k_cache = filled(place(dtype_, {pages[0], pages[1], q_.count, size}), -2, 2);
     const int64_t most = random_.pick({10, 1 << 30});
-    if (random_.percent(50))
+    if (random_.percent(50)) {
       shift.deltas = integers(index_type(), shape_of(shift.slots), -most, most);
+    }
     if (random_.percent(70)) shift.delta = random_.between(-most, most);
   }
 

@@ -13,8 +13,9 @@ namespace {
 class CpuBetweenUnreadablePages : public Backend {
  public:
   CpuBetweenUnreadablePages() {
-    for (size_t i = 0; i < kMostTensors; ++i)
+    for (size_t i = 0; i < kMostTensors; ++i) {
       mprotect(page(i), page_bytes_, PROT_READ | PROT_WRITE);
+    }
   }
   ~CpuBetweenUnreadablePages() override { munmap(mapping_, mapped_bytes_); }
   [[nodiscard]] ropekit_device device() const override { return cpu_device; }

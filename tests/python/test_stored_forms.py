@@ -1,0 +1,104 @@
+"""What users stored with a release opens in every later one, so these forms never change."""
+
+import json
+import pickle
+
+import numpy as np
+import pytest
+import torch
+
+import ropekit
+from ropekit._cli import main
+
+SPEC = (
+    '{"format":1,"head_dim":8,"theta":100.0,"scaling":{"rope_type":"linear","factor":2.0},'
+    '"pairing":"interleaved","rotary_dim":4,"rotary_offset":-4,"blocks":1}'
+)
+AXIAL_SPEC = (
+    '{"format":1,"head_dim":6,"widths":[2,4],"theta":100.0,"pairing":"interleaved",'
+    '"rotary_dim":6,"rotary_offset":0,"blocks":1}'
+)
+
+
+def unpickled(name, state):
+    """An object of a public class, from pickle's text opcodes for its state."""
+    return pickle.loads(f"cropekit\n{name}\n)".encode() + pickle.NEWOBJ + f"{state}b.".encode())
+
+
+def test_a_pickled_rope_opens():
+    rope = unpickled("Rope", f"V{SPEC}\n")
+    assert (rope.frequencies().tolist(), rope.rotary_offset) == ([0.5, 0.05], -4)
+    assert SPEC.encode() in pickle.dumps(rope)
+    axial = unpickled("Rope", f"V{AXIAL_SPEC}\n")
+    assert (axial.frequencies().tolist(), axial.axes) == ([1, 1, 0.1], (0, 1, 1))
+
+
+def test_a_rope_from_a_later_release_is_refused():
+    with pytest.raises(ValueError, match="later ropekit, in format 2"):
+        unpickled("Rope", "V" + SPEC.replace('"format":1', '"format":2') + "\n")
+
+
+def test_a_pickled_norm_and_store_open():
+    norm = unpickled("Norm", "(dVq_weight\nNsVk_weight\nNsVeps\nF0.5\nsVweight_offset\nF1\ns")
+    assert repr(norm) == repr(ropekit.Norm(None, eps=0.5, weight_offset=1.0))
+    arrays = "".join(f"V{name}\nNs" for name in ("k_cache", "slots", "v", "v_cache"))
+    store = unpickled("Store", f"(d{arrays}Vk_scale\nF2\nsVv_scale\nF3\ns")
+    assert repr(store) == repr(ropekit.Store(None, None, k_scale=2.0, v_scale=3.0))
+
+
+def test_a_pickled_patched_module_opens_patched():
+    llama = pytest.importorskip("transformers.models.llama.modeling_llama")
+    attention = pickle.loads(
+        b"cropekit.integrations._variant\n_blank\n"
+        b"(ctransformers.models.llama.modeling_llama\nLlamaAttention\ntR."
+    )
+    assert isinstance(attention, llama.LlamaAttention)
+    assert type(attention).forward is not llama.LlamaAttention.forward
+
+
+def test_an_exported_call_of_a_rope_runs():
+    cos, sin = torch.ops.ropekit.tables(torch.tensor([2]), None, SPEC, torch.float64)
+    np.testing.assert_allclose(torch.atan2(sin, cos), [[1, 0.1]], rtol=1e-12)
+
+
+def test_the_schemas_that_exported_programs_hold_stay_as_they_are():
+    call = (
+        "Tensor? k, Tensor? q_weight, Tensor? k_weight, Tensor? cos, Tensor? sin, Tensor? angles, "
+        "Tensor? positions, Tensor? offsets, Tensor? cu_seqlens, SymInt offset, SymInt? seq_len, "
+        "str? layout, bool adjoint, float eps, float weight_offset, str? rope, str pairing, "
+        "SymInt? rotary_dim, SymInt rotary_offset, int blocks, str rounding"
+    )
+    for released in (
+        f"rotate(Tensor q, {call}) -> (Tensor, Tensor)",
+        "rotate_(Tensor(a!) q_out, Tensor(b!)? k_out, Tensor(c!)? k_cache, Tensor(d!)? v_cache, "
+        f"Tensor? slots, Tensor? v, float? k_scale, float? v_scale, Tensor? q, {call}) -> ()",
+        f"norm_backward(Tensor q_out_grad, Tensor? k_out_grad, Tensor q, {call}) -> Tensor[]",
+        "snapshot(Tensor x) -> Tensor",
+        "tables(Tensor positions, SymInt? seq_len, str rope, ScalarType dtype) -> (Tensor, Tensor)",
+        "shift_(Tensor(a!) k_cache, Tensor slots, Tensor? deltas, SymInt delta, SymInt? seq_len, "
+        "str rope) -> ()",
+    ):
+        schema = getattr(torch.ops.ropekit, released.split("(")[0]).default._schema
+        assert schema.is_backward_compatible_with(torch._C.parse_schema(f"ropekit::{released}"))
+
+
+def test_a_dump_opens_with_its_noted_settings(tmp_path, capsys):
+    (tmp_path / "ropekit.json").write_text(
+        '{"head_dim": 6, "pairing": "interleaved", "rotary_dim": 4, "rotary_offset": -4,'
+        ' "blocks": 1, "layout": "bhsd", "dtype": "float32"}'
+    )
+    # The first token stands still, and the second makes a quarter turn.
+    normed = [[1, 2, 3, 4, 5, 6]] * 2
+    roped = [[1, 2, 3, 4, 5, 6], [1, 2, -4, 3, -6, 5]]
+    files = {"cos": [[1] * 4, [0] * 4], "sin": [[0] * 4, [1] * 4]}
+    files |= {
+        "q_normed": [normed] * 3,
+        "q_roped": [roped] * 3,
+        "k_normed": normed,
+        "k_roped": roped,
+    }
+    for name, values in files.items():
+        np.float32(values).tofile(tmp_path / f"{name}.bin")
+    assert main(["check", str(tmp_path), "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert (result["tokens"], result["q"]["heads"], result["q"]["relative_error"]) == (2, 3, 0)
