@@ -83,6 +83,39 @@ def test_names_a_swapped_layout_and_passes_once_it_is_given(tmp_path, capsys):
     assert check(capsys, tmp_path, "--layout", "bhsd")[0] == 0
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("layout", ["bshd", "bhsd"])
+@pytest.mark.parametrize(
+    ("head_dim", "dtype", "copies", "words"),
+    [
+        (64, "bfloat16", 2, "needs --head-dim 64."),
+        (128, "float16", 2, "needs --dtype float16."),
+        (128, "float32", 2, "needs --dtype float32."),
+        (256, "float32", 2, "needs --head-dim 256 --dtype float32."),
+        (128, "bfloat16", 1, "needs tables with a value for each channel"),
+    ],
+)
+def test_names_the_flags_that_a_right_dump_needs(
+    tmp_path, capsys, layout, head_dim, dtype, copies, words
+):
+    port = Port(tokens=32, head_dim=head_dim, dtype=dtype)
+    files = {f.__name__: np.tile(f(port.angles()), copies) for f in (np.cos, np.sin)}
+    for name in "qk":
+        pair = (x.swapaxes(0, layout == "bhsd") for x in port.tensors())
+        files[f"{name}_normed"], files[f"{name}_roped"] = pair
+    for name, values in files.items():
+        (tmp_path / f"{name}.bin").write_bytes(values.astype(dtype).tobytes())
+    status, result = check(capsys, tmp_path, "--layout", layout)
+    (cause,) = result["causes"]
+    assert (status, cause["kind"]) == (1, "misread") and words in cause["message"]
+
+
+def test_one_wrong_value_is_not_put_down_to_a_wider_type(tmp_path, capsys):
+    write_dump(tmp_path)
+    edit(tmp_path / "k_roped.bin", (3, 2, 76), 40)
+    assert [cause["kind"] for cause in check(capsys, tmp_path)[1]["causes"]] == ["unexplained"]
+
+
 def test_says_where_the_error_is_in_k_alone(tmp_path, capsys):
     write_dump(tmp_path)
     edit(tmp_path / "k_roped.bin", (3, 2, 77), 40)

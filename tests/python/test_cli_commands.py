@@ -53,6 +53,11 @@ SAVERS = {
     ),
     "fortran big-endian": (lambda n, x: np.save(n, np.asfortranarray(x, ">f4")), "a.npy b.npy"),
     "flat heads": (lambda n, x: np.save(n, x.reshape(64, -1)), "a.npy b.npy --head-dim 128"),
+    "batched flat heads": (
+        lambda n, x: np.save(n, x.reshape(1, 64, -1)),
+        "a.npy b.npy --head-dim 128 --layout bshd",
+    ),
+    "htd": (lambda n, x: np.save(n, x.swapaxes(0, 1)), "a.npy b.npy --layout htd"),
     "bhsd": (lambda n, x: np.save(n, x.swapaxes(0, 1)[None]), "a.npy b.npy --layout bhsd"),
     "sbhd": (lambda n, x: np.save(n, np.stack([x, x], 1)), "a.npy b.npy --layout sbhd"),
     "npz": (lambda n, x: np.savez_compressed(n, other=x[:1], q=x), "a.npz:q b.npz:q"),
@@ -123,6 +128,76 @@ def test_a_cut_file_gives_one_message_that_names_it(run, name, kept):
     assert kept >= 0 or name == "a.npz" or f"needs {len(whole)}" in message
 
 
+@pytest.mark.parametrize("command", ["apply a.npy -o c.npy", "diagnose a.npy a.npy"])
+@pytest.mark.parametrize(
+    ("shape", "flags", "words"),
+    [
+        ((64, 2, 256), "--config .", "head size must be 128"),
+        ((1, 2, 256), "--head-dim 64", "give --layout bshd"),
+        ((1, 2, 256), "--head-dim 64 --layout thd", "head size must be 64"),
+        ((64, 256), "--head-dim 64 --layout htd", "an axis for the heads"),
+    ],
+)
+def test_heads_of_another_size_are_never_taken_for_tokens(run, command, shape, flags, words):
+    np.save("a.npy", np.ones(shape, np.float32))
+    status, message = run(f"{command} {flags}")
+    assert status == 2 and words in message
+
+
+def test_diagnose_asks_for_the_head_size_of_rows_that_hold_several_heads(run):
+    for name, values in zip("ab", Port().tensors(), strict=True):
+        np.save(name, values.reshape(64, -1).astype(np.float32))
+        np.save(f"one_{name}", values[:, 0].astype(np.float32))
+    assert "give --head-dim" in run("diagnose a.npy b.npy")[1]
+    assert "give --head-dim" not in run("diagnose one_a.npy one_b.npy")[1]
+
+
+def test_diagnose_takes_the_pairing_of_an_unknown_model(run):
+    Path("new.json").write_text('{"model_type": "new", "head_dim": 128, "rope_theta": 10000}')
+    save_pair(Port())
+    _, found = run("diagnose a.npy b.npy --config new.json --pairing interleaved --json")
+    assert [difference["setting"] for difference in found["differences"]] == ["pairing"]
+    assert "needs --config" in run("diagnose a.npy b.npy --pairing half")[1]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1.000000000000000000e+03\n0.000000000000000000e+00\n7.000000000000000000e+00\n",
+        "\ufeff1000.0;0.0;7.0\r\n",
+        '"1000","0","7"',
+        "[[1000, 0, 7]]",
+    ],
+)
+def test_positions_are_read_as_numpy_and_spreadsheets_save_them(run, text):
+    np.save("q.npy", np.tile(np.float64([1, 0]), (3, 1, 1)))
+    Path("positions.txt").write_text(text, "utf-8")
+    assert run("apply q.npy --positions positions.txt -o out.npy")[0] == 0
+    np.testing.assert_allclose(np.load("out.npy")[:, 0, 1], np.sin([1000, 0, 7]), atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("position\n0\n1", "word 1 is 'position'"),
+        ("0 nan", "word 2"),
+        ("1e16 0", "2^53"),
+        ("", "[0]"),
+    ],
+)
+def test_bad_positions_are_named(run, text, words):
+    np.save("q.npy", np.ones((2, 1, 2)))
+    Path("positions.txt").write_text(text)
+    assert words in run("apply q.npy --positions positions.txt -o out.npy")[1]
+
+
+@pytest.mark.filterwarnings("error")
+def test_inspect_gives_positive_wavelengths_for_pairs_that_turn_backwards(run):
+    Path("nano.json").write_text('{"model_type": "nanochat"}')
+    text = run("inspect nano.json --plot waves.png")[1]
+    assert re.search(r"wavelengths +6.28 to [\d,]+ positions; the pairs turn backwards", text)
+
+
 def test_pickles_are_refused(run):
     np.save("a.npy", np.array([{}]))
     assert "pickled" in run("diagnose a.npy a.npy")[1]
@@ -178,6 +253,7 @@ def test_apply_writes_a_dump_that_check_passes(run, flags):
         "-o a.npy",
         "--config config.json -o config.json",
         "--rotary-dim 7 -o c.npy",
+        "-o c.pt",
         "b.npy --positions 1,2 --dump dump",
     ],
 )

@@ -72,6 +72,8 @@ def _outputs(arguments: Namespace, files: dict[str, reading.Stored]) -> list[Pat
         raise ValueError(
             f"{outputs[0]} can hold only one tensor; q and k need .npz or .safetensors"
         )
+    if outputs[0].suffix.lower() in reading.PICKLES:
+        raise ValueError(f"{outputs[0]} names a pickle, which is never written; use .safetensors")
     others = [
         reading.split_name(x)[0]
         for x in (arguments.config, arguments.positions)

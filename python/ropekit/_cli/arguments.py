@@ -9,10 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import ropekit
-
-PAIRINGS = ("half", "interleaved", "interleaved_to_half")
-LAYOUTS = ("thd", "htd", "bshd", "bhsd", "sbhd")
-DTYPES = ("bfloat16", "float16", "float32", "float64")
+from ropekit._cli.choices import DTYPES, LAYOUTS, PAIRINGS
 
 _FILES = "Tensors are .npy, .npz or .safetensors files (FILE:NAME picks one), or raw bytes."
 _STATUS = "Exit status: 0 for a pass or an explanation, 1 for a mismatch or none, 2 for bad input."
@@ -72,7 +69,8 @@ def _tensor_flags(command: Any) -> None:
     )
     add("--head-dim", type=_count, help="the head size, which also splits [tokens, hidden] input")
     add(
-        "--positions", help="a tensor or text file, a list such as 0,1,2,0,1, or the first position"
+        "--positions",
+        help="a .npy, .npz, .safetensors or text file, a list such as 0,1,2,0,1, or the first one",
     )
     add("--config", help="the model's config.json, or its folder")
     add("--layer-type", help="such as sliding_attention, where the config has several")
@@ -135,6 +133,9 @@ def parser() -> argparse.ArgumentParser:
     diagnose.add_argument("before", metavar="BEFORE")
     diagnose.add_argument("after", metavar="AFTER")
     _tensor_flags(diagnose)
+    diagnose.add_argument(
+        "--pairing", choices=PAIRINGS, help="the config's, for a model type that is not known"
+    )
     _plot_flag(diagnose, "measured against expected frequencies")
 
     inspect = _command(commands, "inspect", "Describe a model's RoPE.", "Qwen3-8B/config.json")

@@ -8,10 +8,11 @@ from dataclasses import asdict, replace
 import numpy as np
 
 import ropekit
-from ropekit._cli.arguments import PAIRINGS
-from ropekit._cli.diagnose import settings_table
+from ropekit._cli.choices import PAIRINGS
 from ropekit._cli.dump import Dump
+from ropekit._cli.misreading import misreading
 from ropekit._cli.report import Report
+from ropekit._cli.settings_table import settings_table
 from ropekit._diagnosis.numbers import Array, relative_error, runs
 from ropekit._diagnosis.result import REVERSED, Diagnosis, Finding, differences, spell
 from ropekit._diagnosis.sample import Source, View
@@ -31,6 +32,9 @@ _NOT_CAUSES = (
 
 
 def add_causes(report: Report, dump: Dump, failed: dict[str, Array], tolerance: float) -> None:
+    if misread := misreading(dump, failed, tolerance):
+        _list_causes(report, {misread: list(failed)})
+        return
     tensors_of: dict[Finding, list[str]] = {}
     shown: tuple[str, Diagnosis] | None = None
     for name, ours in failed.items():
@@ -49,15 +53,19 @@ def add_causes(report: Report, dump: Dump, failed: dict[str, Array], tolerance: 
         for cause in causes:
             tensors_of.setdefault(cause, []).append(name)
 
+    _list_causes(report, tensors_of)
+    if shown:
+        report.say()
+        report.say(f"What turned {shown[0]}_normed into {shown[0]}_roped", "bold")
+        settings_table(report, shown[1])
+
+
+def _list_causes(report: Report, tensors_of: dict[Finding, list[str]]) -> None:
     report.say()
     report.say("Cause", "bold")
     for cause, names in tensors_of.items():
         report.data["causes"].append(asdict(cause) | {"tensors": names})
         report.bullet(f"{' and '.join(names)}: {cause.message}")
-    if shown:
-        report.say()
-        report.say(f"What turned {shown[0]}_normed into {shown[0]}_roped", "bold")
-        settings_table(report, shown[1])
 
 
 def _diagnose(before: Array, after: Array) -> Diagnosis:
@@ -174,7 +182,7 @@ def _against_tables(found: Diagnosis, tables: Diagnosis) -> list[Finding]:
     ]
     return causes + [
         Finding(
-            d.setting, f"{d.setting} is {spell(d.found)}, but the tables have {spell(d.expected)}."
+            d.setting, f"{d.name} is {spell(d.found)}, but the tables have {spell(d.expected)}."
         )
         for d in differences(found, tables)
     ]

@@ -8,16 +8,30 @@ from dataclasses import asdict
 import ropekit
 from ropekit._cli import inputs, plots, reading
 from ropekit._cli.report import MISMATCH, PASSED, Report, working
-from ropekit._diagnosis.result import SETTINGS, Diagnosis, differences, settings_of, spell
+from ropekit._cli.settings_table import settings_table
+from ropekit._diagnosis.result import Diagnosis, differences, settings_of, spell
 from ropekit._diagnosis.sample import Source
 from ropekit._diagnosis.search import diagnose
 
 
 def run(arguments: Namespace) -> Report:
-    model = inputs.model_of(arguments)
-    source = _source(arguments, model)
+    if arguments.pairing is not None and arguments.config is None:
+        raise ValueError("--pairing needs --config: without one, the pairing is found in the data")
+    model = inputs.model_of(arguments, **inputs.given(arguments, "pairing"))
+    files = [
+        reading.find_floats(x, arguments.shape, arguments.dtype)
+        for x in (arguments.before, arguments.after)
+    ]
+    source = _source(files, arguments, model)
     with working("Measuring the angles"):
         found = diagnose(source, model)
+    is_unsplit = len(files[0].shape) == 2 and arguments.head_dim is None and model is None
+    if is_unsplit and _may_be_several_heads(found):
+        found.note(
+            "assumed_head_dim",
+            f"Each row was taken for one head of {files[0].shape[1]}. "
+            "If it holds several, give --head-dim.",
+        )
 
     report = Report(asdict(found), PASSED if found.explained else MISMATCH)
     if not found.explained:
@@ -51,11 +65,9 @@ def run(arguments: Namespace) -> Report:
     return report
 
 
-def _source(arguments: Namespace, model: ropekit.Rope | None) -> Source:
-    files = [
-        reading.find_floats(x, arguments.shape, arguments.dtype)
-        for x in (arguments.before, arguments.after)
-    ]
+def _source(
+    files: list[reading.Stored], arguments: Namespace, model: ropekit.Rope | None
+) -> Source:
     before, after = (
         inputs.view_of(f, arguments.layout, inputs.head_dim_of(f, arguments, model)) for f in files
     )
@@ -76,18 +88,9 @@ def _source(arguments: Namespace, model: ropekit.Rope | None) -> Source:
     )
 
 
-def settings_table(report: Report, found: Diagnosis) -> None:
-    values = {setting: getattr(found, setting) for setting in SETTINGS}
-    rows = [
-        [setting, "open" if value is None else spell(value)]
-        for setting, value in values.items()
-        if (value is not None or setting in found.open) and (setting, value) != ("blocks", 1)
-    ]
-    if found.error is not None:
-        rows.append(["error left", f"{found.error:.1e}, in {found.precision} data"])
-    if found.call:
-        rows.append(["in ropekit", found.call])
-    report.table(rows)
+def _may_be_several_heads(found: Diagnosis) -> bool:
+    """Heads that lie side by side look like blocks of one head, whose frequencies repeat."""
+    return not found.explained or found.blocks != 1 or found.has("per_pair_frequencies")
 
 
 def _compare(report: Report, found: Diagnosis, expected: Diagnosis) -> None:
@@ -96,7 +99,7 @@ def _compare(report: Report, found: Diagnosis, expected: Diagnosis) -> None:
     if differing:
         report.say()
         report.say("Differs from the config", "bold red")
-        rows = [[d.setting, spell(d.found), spell(d.expected)] for d in differing]
+        rows = [[d.name, spell(d.found), spell(d.expected)] for d in differing]
         report.table([["", "in the data", "in the config"], *rows], header=True)
     elif found.explained and found.pairing:
         report.say()

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ropekit._cli import reading, writing
-from ropekit._cli.arguments import DTYPES, LAYOUTS, PAIRINGS
+from ropekit._cli.choices import DTYPES, LAYOUTS, PAIRINGS
 from ropekit._cli.inputs import axis_order
 from ropekit._diagnosis.numbers import Array
 from ropekit._diagnosis.windows import Window
@@ -51,8 +51,7 @@ class Settings:
 
     @property
     def window(self) -> Window:
-        offset = self.rotary_offset + (self.head_dim if self.rotary_offset < 0 else 0)
-        return Window(self.pairing, offset, self.rotary_dim or self.head_dim, self.blocks)
+        return Window.of(asdict(self), self.head_dim)
 
     @property
     def heads_first(self) -> bool:
@@ -89,7 +88,7 @@ class Dump:
                 )
             except ValueError as error:
                 raise ValueError(
-                    f"{error} (cos.bin has {len(cos)} tokens, at head size {size})"
+                    f"{error} (cos.bin has {len(cos)} tokens, at --head-dim {size} --dtype {dtype})"
                 ) from None
             normed[name], roped[name] = (
                 x.swapaxes(0, 1) if settings.heads_first else x for x in pair

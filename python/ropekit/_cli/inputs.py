@@ -14,7 +14,8 @@ from ropekit._cli import reading
 from ropekit._diagnosis.numbers import Array
 from ropekit._diagnosis.sample import View
 
-_NUMBERS = r"\s*[\[(]?\s*-?[0-9]+([\s,]+-?[0-9]+)*[\s,]*[\])]?\s*"
+_NUMBER = r"[-+]?[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]{1,2})?"
+_LIST = r"\s*[\[(]?\s*-?[0-9]+([\s,]+-?[0-9]+)*[\s,]*[\])]?\s*"
 
 
 def axis_order(layout: str) -> list[int]:
@@ -25,13 +26,20 @@ def axis_order(layout: str) -> list[int]:
 
 def view_of(stored: reading.Stored, layout: str | None, head_dim: int | None) -> View:
     shape, strides = stored.shape, stored.strides
+    described = f"{stored.path} has the shape {list(stored.shape)}"
     if len(shape) == 2 or (len(shape) == 3 and head_dim and shape[2] != head_dim):
         size = head_dim or shape[-1]
-        if shape[-1] % size == 0:  # the heads lie side by side
+        if shape[-1] % size == 0:  # the heads may lie side by side
+            if len(shape) == 3 and layout not in ("bshd", "sbhd"):
+                raise ValueError(
+                    f"{described}, but the head size must be {size}. If the axes are "
+                    "[batch, tokens, heads * head size], give --layout bshd"
+                )
+            if layout in ("htd", "bhsd"):
+                raise ValueError(f"{described}, but the layout {layout} has an axis for the heads")
             shape = (*shape[:-1], shape[-1] // size, size)
             strides = (*strides[:-1], strides[-1] * size, strides[-1])
     layout = layout or ("bshd" if len(shape) == 4 else "thd")
-    described = f"{stored.path} has the shape {list(stored.shape)}"
     if len(shape) not in (3, 4) or (len(shape) == 4 and "b" not in layout and shape[0] > 1):
         raise ValueError(f"{described}, but the layout {layout} has {len(layout)} axes")
     if shape[-1] != (head_dim or shape[-1]) or not 2 <= shape[-1] <= 2048:
@@ -46,26 +54,32 @@ def view_of(stored: reading.Stored, layout: str | None, head_dim: int | None) ->
 
 def positions_of(argument: str, tokens: int) -> Array:
     """As they were saved. A single number is the first of consecutive positions."""
-    if re.fullmatch(_NUMBERS, argument):
-        text = argument
+    is_list = re.fullmatch(_LIST, argument) is not None
+    if is_list:
+        values = _numbers_in(argument, "--positions")
     elif reading.split_name(argument)[0].suffix.lower() in reading.FORMATS:
         values = reading.find(argument, None, None).load()
-        if values.dtype.kind not in "iuf" or not np.isfinite(values).all():
-            raise ValueError(
-                f"{argument} must hold finite integers or floats, but holds {values.dtype}"
-            )
-        return values.astype(np.float64 if (values % 1).any() else np.int64)
     else:
-        text = Path(argument).read_text(encoding="utf-8-sig", errors="replace")
-        if not re.fullmatch(_NUMBERS, text):
+        values = _numbers_in(Path(argument).read_text("utf-8-sig", errors="replace"), argument)
+    if values.dtype.kind not in "iuf" or not np.isfinite(values).all():
+        raise ValueError(
+            f"{argument} must hold finite integers or floats, but holds {values.dtype}"
+        )
+    if (largest := np.abs(values.astype(np.float64)).max(initial=0)) >= 2**53:
+        raise ValueError(f"positions must lie within +-2^53, but reach {largest:.0f}")
+    values = values.astype(np.float64 if (values % 1).any() else np.int64)
+    return values + np.arange(tokens) if is_list and len(values) == 1 else values
+
+
+def _numbers_in(text: str, source: str) -> Array:
+    words = re.findall(r'[^\s,;"\[\]()]+', text)
+    for count, word in enumerate(words, 1):
+        if not re.fullmatch(_NUMBER, word):
             raise ValueError(
-                f"{argument} must hold {tokens} whole numbers in UTF-8, between commas or spaces"
+                f"{source} must be UTF-8 text that holds only numbers, "
+                f"but its word {count} is {word[:20]!r}"
             )
-    numbers = [int(number) for number in re.findall(r"-?[0-9]+", text)]
-    if max(map(abs, numbers)) >= 2**53:
-        raise ValueError(f"positions must be below 2^53, but got {max(numbers, key=abs)}")
-    values = np.array(numbers, np.int64)
-    return values + np.arange(tokens) if text is argument and len(values) == 1 else values
+    return np.array(words, np.float64)
 
 
 def spread_positions(

@@ -37,7 +37,8 @@ def run(arguments: Namespace) -> Report:
             keywords = {"layer_type": layer["layer_type"]} if model["needs_layer_type"] else {}
             listed = "".join(f", {key}={value!r}" for key, value in (keywords | overrides).items())
             layer["call"] = f"ropekit.Rope.from_config({arguments.config!r}{listed})"
-            layer["wavelengths"] = [math.tau / f if f else math.inf for f in layer["frequencies"]]
+            speeds = map(abs, layer["frequencies"])
+            layer["wavelengths"] = [math.tau / speed if speed else math.inf for speed in speeds]
             wavelengths[title] = layer["wavelengths"]
             rows += _rows(layer)
         report.table(rows)
@@ -68,6 +69,8 @@ def _rows(layer: dict[str, Any]) -> list[list[str]]:
     lengths = f"{min(finite):.3g} to {max(finite):,.0f} positions" + (
         f"; {still} pairs stand still" if still else ""
     )
+    if min(layer["frequencies"]) < 0:
+        lengths += "; the pairs turn backwards"
 
     rows = [
         ("head size", str(size), ["head_dim"]),

@@ -20,7 +20,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from ropekit._cli.arguments import DTYPES
+from ropekit._cli.choices import DTYPES
 from ropekit._diagnosis.numbers import Array
 
 _BLOCK_VALUES = 1 << 14
@@ -34,6 +34,7 @@ _SAFETENSORS_TYPES = {
     },
 }
 FORMATS = (".npy", ".npz", ".safetensors")
+PICKLES = (".pt", ".pth", ".pkl")
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,7 @@ def find(argument: str, shape: tuple[int, ...] | None, dtype: str | None) -> Sto
     size, suffix = path.stat().st_size, path.suffix.lower()
     if path.is_dir():
         raise ValueError(f"{path} is a folder, but a tensor file is needed")
-    if suffix in (".pt", ".pth", ".pkl"):
+    if suffix in PICKLES:
         raise ValueError(
             f"{path} is a pickle, which is never opened; save it as .safetensors or .npy"
         )

@@ -65,6 +65,11 @@ class Difference:
     setting: str
     found: Any
     expected: Any
+    pair: int | None = None  # whose frequency it is
+
+    @property
+    def name(self) -> str:
+        return self.setting if self.pair is None else f"{self.setting} of pair {self.pair}"
 
 
 def spell(value: Any) -> str:
@@ -85,8 +90,7 @@ def spell(value: Any) -> str:
 
 
 def window_of(rope: ropekit.Rope, head_dim: int) -> Window:
-    offset = rope.rotary_offset + (head_dim if rope.rotary_offset < 0 else 0)
-    return Window(rope.pairing, offset, rope.rotary_dim, rope._keywords["blocks"])
+    return Window.of(rope._keywords, head_dim)
 
 
 def amplitude_of(rope: ropekit.Rope, seq_len: int) -> float:
@@ -129,11 +133,8 @@ def differences(found: Diagnosis, expected: Diagnosis) -> list[Difference]:
         ratios = np.divide(np.add(found.frequencies, 1e-30), np.add(expected.frequencies, 1e-30))
         pair = int(np.abs(ratios - 1).argmax())
         if abs(ratios[pair] - 1) > 0.005:
-            return [
-                Difference(
-                    f"frequency of pair {pair}", found.frequencies[pair], expected.frequencies[pair]
-                )
-            ]
+            ours, theirs = found.frequencies[pair], expected.frequencies[pair]
+            return [Difference("frequency", ours, theirs, pair)]
     return []
 
 

@@ -30,7 +30,12 @@ class View:
         """A view of a four-dimensional array in memory."""
         dense = np.ascontiguousarray(array)
         strides = tuple(int(np.prod(dense.shape[axis + 1 :])) for axis in range(4))
-        return cls(lambda index: dense.ravel()[index].astype(np.float64), dense.shape, strides)
+
+        def take(index: Array) -> Array:
+            with np.errstate(invalid="ignore"):  # a signalling NaN is reported like any other
+                return dense.ravel()[index].astype(np.float64)
+
+        return cls(take, dense.shape, strides)
 
     def read(self, sequence: int, tokens: Array, heads: Array) -> Array:
         _, token, head, channel = self.strides

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,6 +21,13 @@ class Window:
     offset: int
     width: int
     blocks: int = 1
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any], head_dim: int) -> Window:
+        """The window that the keywords of a `Rope` name, in a head of this size."""
+        offset, width = keywords["rotary_offset"], keywords["rotary_dim"] or head_dim
+        offset += head_dim if offset < 0 else 0
+        return cls(keywords["pairing"], offset, width, keywords["blocks"])
 
     @classmethod
     def at_distance(cls, distance: int, offset: int, width: int) -> Window:
