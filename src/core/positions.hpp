@@ -77,13 +77,22 @@ ROPEKIT_INLINE void check_boundary(const Problem& problem, uint32_t index, const
 
 namespace lookup {
 
-// Bisects cu_seqlens, so the time follows the token count alone, however uneven the sequences are.
+// Searches cu_seqlens, so the time follows the token count alone, however uneven the sequences are.
+// A step's loads travel together, so cutting in four waits half as often as bisecting.
 ROPEKIT_INLINE uint32_t last_sequence_up_to(const Positions& positions, uint32_t number) {
+  constexpr uint32_t kParts = 4;
+  const uint32_t last = positions.sequence_count - 1;
   uint32_t first = 0;
   ROPEKIT_NO_UNROLL
-  for (uint32_t count = positions.sequence_count; count > 1; count -= count / 2) {
-    const uint32_t middle = first + count / 2;
-    if (short_boundary(positions, middle) <= static_cast<int32_t>(number)) first = middle;
+  for (uint32_t count = positions.sequence_count; count > 1;) {
+    count = ceil_div(count, kParts);
+    uint32_t passed = 0;
+    ROPEKIT_UNROLL
+    for (uint32_t part = 1; part < kParts; ++part) {
+      const int32_t start = short_boundary(positions, least(first + part * count, last));
+      passed += start <= static_cast<int32_t>(number) ? 1 : 0;
+    }
+    first = least(first + passed * count, last);
   }
   return first;
 }

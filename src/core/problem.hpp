@@ -197,7 +197,7 @@ struct Job {
 // inputs'. Each row of the workspace gathers the weight gradients of a fixed share of the tokens,
 // for every channel of q and then of k.
 struct NormBackward {
-  struct {
+  struct Side {
     Heads input;
     void* weight_grad;   // optional
     int64_t grad_count;  // its elements
@@ -205,6 +205,12 @@ struct NormBackward {
     int64_t grad_channel;
     int32_t grad_dtype;
     int64_t first_column;  // in a workspace row
+
+    template <class Real>
+    ROPEKIT_INLINE void write_weight_grad(int64_t weight, uint32_t head_size, Real sum) const {
+      write_real(weight_grad, grad_dtype,
+                 weight / head_size * grad_head + weight % head_size * grad_channel, sum);
+    }
   } operands[2];
   void* workspace;
   int64_t workspace_columns;

@@ -63,10 +63,7 @@ void sum_weight_grad(const core::Job& job, const core::NormBackward& backward, u
         sum += columns[row * backward.workspace_columns + head * operand.head_size + weight];
       }
     }
-    core::write_real(target.weight_grad, target.grad_dtype,
-                     weight / operand.head_size * target.grad_head +
-                         weight % operand.head_size * target.grad_channel,
-                     sum);
+    target.write_weight_grad(weight, operand.head_size, sum);
   }
 }
 

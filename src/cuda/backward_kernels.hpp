@@ -271,10 +271,7 @@ struct WeightSumKernel {
     block.last_phase([&](const Where& where, Registers&) {
       const int64_t weight = first_weight + where.thread.x;
       if (where.thread.y != 0 || weight >= operand.weights) return;
-      core::write_real(target.weight_grad, target.grad_dtype,
-                       weight / operand.head_size * target.grad_head +
-                           weight % operand.head_size * target.grad_channel,
-                       gather(where, kLanes / kFanIn, 1));
+      target.write_weight_grad(weight, operand.head_size, gather(where, kLanes / kFanIn, 1));
     });
   }
 

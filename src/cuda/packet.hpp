@@ -94,6 +94,13 @@ ROPEKIT_INLINE T* in_global(T* address) {
 #endif
 }
 
+// Unlike a load, this holds no register, and no later load waits for it.
+ROPEKIT_INLINE void prefetch([[maybe_unused]] const void* address) {
+#if defined(__CUDA_ARCH__)
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+#endif
+}
+
 template <class Real>
 struct Pair {
   Real p;

@@ -137,6 +137,7 @@ class PairFinder {
 
   template <bool kSimple>
   [[nodiscard]] ROPEKIT_INLINE core::Place locate_as(uint32_t number) const {
+    if (!kSimple && Call::kTableFree) prefetch_other_axes(number);
     core::Fault fault;
     const core::Place place = core::find_position<kSimple>(
         call_.problem, number, [&](const core::Fault& found) { fault = found; });
@@ -147,6 +148,17 @@ class PairFinder {
       call_.raw.faults->record(fault);
     }
     return place;
+  }
+
+  // A pair's axis is itself loaded, so the load of its position would be a second trip to memory.
+  ROPEKIT_INLINE void prefetch_other_axes(uint32_t number) const {
+    const core::Positions& positions = call_.problem.positions;
+    const auto axis = static_cast<int32_t>(where_.thread.x + 1);
+    if (!positions.plain || positions.axis_stride == 0 || axis >= positions.axis_count) return;
+    const core::Indices& given = positions.given;
+    const int64_t index =
+        given.strides.at(call_.problem.tokens.at(number)) + axis * positions.axis_stride;
+    prefetch(static_cast<const char*>(given.data) + index * (given.dtype == ROPEKIT_INT64 ? 8 : 4));
   }
 
   [[nodiscard]] ROPEKIT_INLINE uint64_t rate_of(uint32_t element) const {

@@ -113,3 +113,14 @@ def test_a_rope_keeps_no_state_between_lengths(kit):
     first, longer, third = (kit.get(rope(x, seq_len=length)) for length in (16, 128, 16))
     assert_same_bits(third, first)
     assert not np.allclose(longer, first)
+
+
+def test_each_token_finds_its_sequence_among_any_number_of_them(kit):
+    rope = ropekit.Rope(2)
+    for count in [*range(1, 70), 255, 256, 257, 2401]:
+        lengths = np.random.default_rng(count).integers(0, 4, count)
+        wanted = np.concatenate([1000 * i + np.arange(n) for i, n in enumerate(lengths)])
+        x = noise((len(wanted), 1, 2))
+        starts, offsets = kit.put([0, *lengths.cumsum()]), kit.put(1000 * np.arange(count))
+        found = rope(kit.put(x), cu_seqlens=starts, offsets=offsets)
+        assert_right(kit.get(found), rotate_at(x, wanted))
