@@ -1,5 +1,6 @@
 """Results as tables, in plain text for a terminal or in Markdown for the docs."""
 
+import textwrap
 from collections import Counter, defaultdict
 
 from bench.cases import Case, cases_on
@@ -99,7 +100,8 @@ def _troubles(results: Results) -> Rows:
     cases = defaultdict(list)
     for record in results.records:
         if record.status in _TROUBLES:
-            cases[record.variant, f"{record.status}: {record.reason}"].append(record.case)
+            reason = textwrap.shorten(f"{record.status}: {record.reason}", 120, placeholder=" ...")
+            cases[record.variant, reason].append(record.case)
     rows = [["call", "cases", "why"]]
     for (variant, reason), names in cases.items():
         more = f" and {len(names) - 1} more" if len(names) > 1 else ""

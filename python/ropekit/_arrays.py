@@ -5,6 +5,7 @@ A framework that the caller has not imported cannot have made an array, so none 
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import sys
 from collections.abc import Callable
@@ -15,8 +16,10 @@ import numpy as np
 
 Array: TypeAlias = Any
 
-# By exact class, for the calls whose time is mostly the host's. `adopt_torch` adds to both.
-_ALLOCATORS: dict[type, Callable[[Array], Array]] = {np.ndarray: np.empty_like}
+_TABLE_TYPES = ("float32", "float16", "bfloat16", "float64")
+
+# By exact class, for the calls whose time is mostly the host's. `adopt_torch` fills both.
+_ALLOCATORS: dict[type, Callable[[Array], Array]] = {}
 _VERSION_BUMPS: dict[type, Callable[[tuple[Array, ...]], None]] = {}
 
 
@@ -61,10 +64,27 @@ def empty_like(array: Array, name: str) -> Array:
     if allocate is not None:
         return allocate(array)
     module = namespace(array, name)
-    if module.__name__ != "cupy":
+    if module.__name__ == "torch":
         return module.empty_like(array)
+    # NumPy's rule would make a broadcast axis the innermost one.
+    is_broadcast = 0 in array.strides and any(
+        stride == 0 and size > 1 for stride, size in zip(array.strides, array.shape, strict=True)
+    )
+    if module is np:
+        return np.empty_like(array, order="C" if is_broadcast else "K")
     with array.device:
-        return module.empty_like(array)
+        return module.empty_like(array, order="C" if is_broadcast else "K")
+
+
+def type_name(dtype: Any) -> str:
+    """The name of a NumPy or PyTorch type that tables can have."""
+    name = str(dtype).removeprefix("torch.")
+    if name not in _TABLE_TYPES:
+        with contextlib.suppress(TypeError):
+            name = np.dtype(dtype).name
+    if name not in _TABLE_TYPES:
+        raise TypeError(f"dtype must be float32, float16, bfloat16 or float64, but got {name}")
+    return name
 
 
 def empty_beside(array: Array, name: str, shape: tuple[int, ...], dtype: Any) -> Array:
@@ -75,8 +95,8 @@ def empty_beside(array: Array, name: str, shape: tuple[int, ...], dtype: Any) ->
     if module.__name__ == "cupy":
         with array.device:
             return module.empty(shape, dtype)
-    if not isinstance(dtype, module.dtype):
-        dtype = getattr(module, np.dtype(dtype).name)
+    if isinstance(dtype, str):
+        dtype = getattr(module, dtype)
     return module.empty(shape, dtype=dtype, device=array.device)
 
 
@@ -89,6 +109,16 @@ def array_beside(array: Array, name: str, values: Array) -> Array:
         with array.device:
             return module.asarray(values)
     return module.as_tensor(values, device=array.device)
+
+
+def refuse_unrecorded_writes(*arrays: Array) -> None:
+    """For a call that records no gradient, which would then flow as if nothing had been written."""
+    for array in arrays:
+        if getattr(array, "requires_grad", False) and sys.modules["torch"].is_grad_enabled():
+            raise ValueError(
+                "this function records no gradient, so it can't write to a tensor that requires "
+                "one; use ropekit.apply, or call under torch.no_grad()"
+            )
 
 
 def mark_written(*arrays: Array) -> None:

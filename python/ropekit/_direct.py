@@ -12,6 +12,7 @@ from ropekit._arrays import (
     mark_pair_written,
     mark_written,
     namespace,
+    type_name,
 )
 from ropekit._rope_settings import RopeSettings
 from ropekit._stages import Norm, Store
@@ -100,7 +101,7 @@ def norm_backward(
 def empty_tables(rope: RopeSettings, positions: Array, dtype: Any) -> tuple[Array, Array]:
     namespace(positions, "positions")
     tokens = positions.shape if rope.axes is None else positions.shape[1:]
-    cos = empty_beside(positions, "positions", (*tokens, rope.rotary_dim // 2), dtype)
+    cos = empty_beside(positions, "positions", (*tokens, rope.rotary_dim // 2), type_name(dtype))
     return cos, empty_like(cos, "cos")
 
 

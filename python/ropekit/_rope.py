@@ -12,6 +12,7 @@ from ropekit._stages import Norm, Store
 
 class Rope(RopeSettings):
     __doc__ = RopeSettings.__doc__
+    __slots__ = ()  # so that setting `theta` fails, rather than doing nothing
 
     def __call__(
         self,
@@ -54,7 +55,7 @@ class Rope(RopeSettings):
     ) -> None:
         """Moves the cached keys in ``slots`` by ``delta`` positions, in place.
 
-        ``k_cache`` is ``[pages, page_size, heads, head_size]``. Negative slots are skipped, and
-        ``delta`` is an int or one per slot. The amplitude is not applied again.
+        ``k_cache`` is ``[pages, page_size, heads, head_size]``. Negative slots are skipped, and no
+        other may repeat. ``delta`` is an int or one per slot. The amplitude is not applied again.
         """
         _routes.current().shift(self, k_cache, slots, delta, seq_len)

@@ -111,6 +111,15 @@ class RopeSettings:
         blocks: Pairs form inside each of this many equal blocks of the window.
     """
 
+    __slots__ = (
+        "__weakref__",
+        "_attention_factor",
+        "_axes",
+        "_keywords",
+        "_native",
+        "_softmax_factor",
+        "_spec",
+    )
     _native: _core.Rope
     _spec: str  # canonical JSON. Pickles and exported programs hold it, so it stays readable.
 
@@ -194,7 +203,6 @@ class RopeSettings:
         self._spec = native.spec()
         self._keywords: dict[str, Any] = json.loads(self._spec)
         self._axes = tuple(native.axes()) or None
-        self._needs_seq_len = native.needs_seq_len()
         self._attention_factor = native.attention_factor()
         self._softmax_factor = native.softmax_factor()
 

@@ -1,7 +1,5 @@
 """The steps that can be fused around a rotation."""
 
-from __future__ import annotations
-
 from dataclasses import KW_ONLY, dataclass
 
 from ropekit._arrays import Array

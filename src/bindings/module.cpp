@@ -6,6 +6,7 @@
 #include "bindings/compat.hpp"
 #include "bindings/rope_object.hpp"
 #include "core/error.hpp"
+#include "cpu/threads.hpp"
 #include "ropekit/ropekit.hpp"
 
 namespace nb = nanobind;
@@ -46,8 +47,8 @@ nb::dict info() {
 
 void set_num_threads(nb::handle value) {
   const int64_t count = ropekit::python::integer_of(value, "n");
-  ropekit::core::require(count > 0 && count <= INT32_MAX,
-                         "n must be a positive thread count, but got ", count);
+  ropekit::core::require(count > 0 && count <= ropekit::cpu::kMostTasks, "n must lie in [1, ",
+                         ropekit::cpu::kMostTasks, "], but got ", count);
   ropekit::set_num_threads(static_cast<int32_t>(count));
 }
 

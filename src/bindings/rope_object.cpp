@@ -49,7 +49,6 @@ void bind_rope(nb::module_& module) {
       .def_static("describe_config", describe_config)
       .def("spec", [](const Rope& rope) { return spec_of(rope.handle()->settings); })
       .def("axes", [](const Rope& rope) { return rope.handle()->axes; })
-      .def("needs_seq_len", &Rope::needs_seq_len)
       .def("attention_factor", &Rope::attention_factor)
       .def("softmax_factor", &Rope::softmax_factor)
       .def("frequencies", &Rope::frequencies);

@@ -16,7 +16,6 @@ namespace {
 
 // Waking a thread costs about as much as rotating this many bytes.
 constexpr double kLeastBytesPerTask = 96 * 1024;
-constexpr int kMostTasks = 1024;
 
 std::atomic<int> chosen_count = 0;
 

@@ -7,6 +7,8 @@
 
 namespace ropekit::cpu {
 
+inline constexpr int kMostTasks = 1024;  // and so threads
+
 int thread_count();
 void set_thread_count(int count);
 

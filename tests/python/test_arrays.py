@@ -32,6 +32,11 @@ def test_a_result_has_the_inputs_memory_order(any_kit, order):
     assert_right(dense.transpose(order), rotate_at(x, np.arange(5)))
 
 
+def test_the_result_of_a_broadcast_array_is_row_major(any_kit):
+    q = any_kit.module.broadcast_to(any_kit.put(np.ones((4, 2, 8))), (3, 4, 2, 8))
+    assert any_kit.strides(ropekit.Rope(8)(q, layout="bshd")) == (64, 16, 8, 1)
+
+
 def test_in_place_and_out_return_the_arrays_that_were_written(any_kit):
     x = noise((5, 2, 16))
     q, k, q_out, k_out = (any_kit.put(x) for _ in range(4))

@@ -170,6 +170,19 @@ def test_flash_attn_refuses_a_table_that_is_too_short():
         flash_attn.apply_rotary_emb(torch.ones(1, 5, 2, HEAD), cos, sin, seqlen_offsets=46)
 
 
+def test_a_list_in_place_of_an_array_is_named():
+    x, table, at = torch.ones(1, 1, 1, 4), torch.ones(1, 4), torch.zeros(1, dtype=torch.int64)
+    for name, call in {
+        "positions": lambda: vllm.rotary_embedding([0], x[0], None, 4, table, True),
+        "query": lambda: vllm.rotary_embedding(at, [1.0], None, 4, table, True),
+        "key": lambda: flashinfer.apply_rope_with_cos_sin_cache(at, x[0], [1.0], 4, table),
+        "cos": lambda: flash_attn.apply_rotary_emb(x, [[1.0]], table),
+        "cos_cache": lambda: onnx.rotary_embedding(x, [[1.0]], table),
+    }.items():
+        with pytest.raises(TypeError, match=f"{name} must be an array, but got list"):
+            call()
+
+
 def test_onnx_passes_the_standards_own_test_cases(device, launches, monkeypatch):
     rotaryembedding = pytest.importorskip("onnx.backend.test.case.node.rotaryembedding")
     # Each case announces itself to `expect`.

@@ -160,3 +160,8 @@ def test_a_rope_survives_pickle_copy_and_repr_bit_for_bit(rope):
         assert other.frequencies(10**6).tobytes() == rope.frequencies(10**6).tobytes()
         assert (other.axes, other.attention_factor) == (rope.axes, rope.attention_factor)
     assert rope != Rope(rope.head_dim)
+
+
+def test_a_rope_takes_no_new_setting():
+    with pytest.raises(AttributeError, match="theta"):
+        Rope(8).theta = 5

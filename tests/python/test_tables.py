@@ -60,3 +60,9 @@ def test_no_positions_give_empty_tables(kit):
 def test_bad_arguments_are_refused(positions, dtype, error, words):
     with pytest.raises(error, match=words):
         ropekit.Rope(8).tables(positions, dtype=dtype)
+
+
+@pytest.mark.parametrize("dtype", [int, str, "no such type"])
+def test_a_type_that_no_table_can_have_is_named(any_kit, dtype):
+    with pytest.raises(TypeError, match="dtype must be float32"):
+        ropekit.Rope(8).tables(any_kit.put(np.arange(2)), dtype=dtype)

@@ -324,3 +324,11 @@ def test_no_tokens_give_zero_gradients(device):
     ropekit.apply(x, angles=angles, norm=ropekit.Norm(weight, eps=1e-6)).sum().backward()
     assert x.grad.shape == x.shape
     assert_same((weight.grad, angles.grad), (torch.zeros_like(weight), torch.zeros_like(angles)))
+
+
+def test_numpy_tables_in_bfloat16_serve_a_tensor_that_requires_a_gradient():
+    q = torch.ones(1, 1, 2, requires_grad=True)
+    cos, sin = np.full((1, 1), 0.5, "bfloat16"), np.full((1, 1), 0.25, "bfloat16")
+    result = ropekit.apply(q, cos=cos, sin=sin, rotary_dim=2)
+    result.sum().backward()
+    assert (result.tolist(), q.grad.tolist()) == ([[[0.25, 0.75]]], [[[0.75, 0.25]]])

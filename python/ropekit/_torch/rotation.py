@@ -58,6 +58,8 @@ def tensor_of(array: Any, name: str) -> MaybeTensor:
     if array is None or isinstance(array, Tensor):
         return array
     namespace(array, name)
+    if not is_dynamo_compiling() and array.dtype.name == "bfloat16":  # PyTorch can't import it
+        return torch.as_tensor(array.copy().view("int16")).view(torch.bfloat16)
     return torch.as_tensor(array.copy())
 
 

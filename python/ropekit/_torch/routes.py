@@ -9,11 +9,11 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ropekit import _direct
+from ropekit._arrays import type_name
 from ropekit._direct import Placement, Source
 from ropekit._rope_settings import RopeSettings
 from ropekit._stages import Norm, Store
@@ -85,7 +85,7 @@ def tables(rope: RopeSettings, positions: Any, dtype: Any, seq_len: int | None) 
         _refuse_dtensor("tables")
     if not isinstance(dtype, torch.dtype):
         # The default is spelled so, and the compiler need not trace NumPy for it.
-        dtype = torch.float32 if dtype == "float32" else getattr(torch, np.dtype(dtype).name)
+        dtype = torch.float32 if dtype == "float32" else getattr(torch, type_name(dtype))
     return ops.tables(positions, length_of(seq_len), rope._spec, dtype)
 
 

@@ -1,8 +1,8 @@
-"""The RoPE operators of AMD AITER, Cambricon and Ascend, on ropekit's CPU and NVIDIA kernels.
+"""Other libraries' RoPE functions, on ropekit's CPU and NVIDIA kernels.
 
-ropekit does not run on those vendors' chips.
+`aiter`, `ascend` and `cambricon` are chip vendors' operators. ropekit does not run on their chips.
 """
 
-from ropekit.compat import aiter, ascend, cambricon
+from ropekit.compat import aiter, ascend, cambricon, flash_attn, flashinfer, onnx, vllm
 
-__all__ = ["aiter", "ascend", "cambricon"]
+__all__ = ["aiter", "ascend", "cambricon", "flash_attn", "flashinfer", "onnx", "vllm"]

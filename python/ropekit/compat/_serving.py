@@ -8,8 +8,16 @@ from ropekit._apply import apply
 from ropekit._arrays import Array
 
 
+def require_arrays(**arrays: Any) -> None:
+    """For those whose shape is read before `apply` sees them."""
+    for name, array in arrays.items():
+        if not hasattr(array, "ndim"):
+            raise TypeError(f"{name} must be an array, but got {type(array).__name__}")
+
+
 def split_heads(x: Array, name: str, token_dims: int, head_size: int) -> Array:
     """A view of ``[tokens..., heads * head_size]`` as ``[tokens..., heads, head_size]``."""
+    require_arrays(**{name: x})
     if x.ndim == token_dims + 2 and x.shape[-1] == head_size:
         return x
     if x.ndim != token_dims + 1 or head_size <= 0 or x.shape[-1] % head_size != 0:
@@ -31,6 +39,7 @@ def rotate_by_cache(
     is_neox: bool,
     inplace: bool,
 ) -> Any:
+    require_arrays(positions=positions, cos_sin_cache=cos_sin_cache)
     if positions.ndim not in (1, 2):
         raise ValueError(
             "positions must have shape [tokens] or [batch, sequence], "

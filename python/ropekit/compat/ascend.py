@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ropekit import _core
-from ropekit._arrays import Array, empty_like, mark_written
+from ropekit._arrays import Array, empty_like, mark_written, refuse_unrecorded_writes
 
 __all__ = ["apply_rotary_pos_emb", "muls"]
 
@@ -17,6 +17,7 @@ def apply_rotary_pos_emb(
     layout and type, with one head and a batch of B or 1. ``rotary_mode`` is "half", "interleave"
     or "quarter".
     """
+    refuse_unrecorded_writes(q, k)
     _core.ascend_rotary_pos_emb(q, k, cos, sin, layout, rotary_mode)
     mark_written(q, k)
     return q, k
@@ -28,6 +29,7 @@ def muls(x: Array, scalar: float, *, out: Array | None = None) -> Array:
     int16 goes toward zero and wraps, int32 goes toward zero and saturates, and int64 rounds ties
     away from zero and saturates. Complex values are scaled part by part.
     """
+    refuse_unrecorded_writes(out)
     result = empty_like(x, "x") if out is None else out
     _core.ascend_muls(x, scalar, result)
     if out is not None:

@@ -7,7 +7,7 @@ of its type. They work in place unless ``output`` is given, and return the resul
 from __future__ import annotations
 
 from ropekit import _core
-from ropekit._arrays import Array, mark_written
+from ropekit._arrays import Array, mark_written, refuse_unrecorded_writes
 
 __all__ = ["apply_glm6b_rotary", "apply_rotary"]
 
@@ -31,6 +31,7 @@ def apply_rotary(
     ``[batch, rows, rotary_dim]``. Packed input needs ``cu_seqlens``.
     """
     result = input if output is None else output
+    refuse_unrecorded_writes(result)
     flags = bool(interleaved), bool(discrete), bool(dynamic_ntk)
     _core.cambricon_rotary(
         result, input, sin_cache, cos_cache, position_ids, cu_seqlens, *flags, max_seqlen
@@ -52,6 +53,7 @@ def apply_glm6b_rotary(
     ``position_ids`` is ``[2, total]`` or ``[2, batch, seq]``, and the tables are ``[rows, d / 2]``.
     """
     result = input if output is None else output
+    refuse_unrecorded_writes(result)
     _core.cambricon_glm6b_rotary(
         result, input, sin_cache, cos_cache, position_ids, bool(interleaved)
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ropekit._apply import apply
 from ropekit._arrays import Array
+from ropekit.compat._serving import require_arrays
 
 __all__ = ["apply_rotary_emb"]
 
@@ -27,6 +28,7 @@ def apply_rotary_emb(
         seqlen_offsets: The position of each sequence's first token: an int, or ``[batch]``.
         max_seqlen: Not used. It sizes flash-attention's grid.
     """
+    require_arrays(cos=cos)
     if cos.ndim != 2 or cos.shape[1] == 0:
         raise ValueError(f"cos must have shape [rows, rotary_dim / 2], but has {list(cos.shape)}")
     return apply(

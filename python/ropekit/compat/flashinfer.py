@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ropekit._arrays import Array
-from ropekit.compat._serving import rotate_by_cache
+from ropekit.compat._serving import require_arrays, rotate_by_cache
 
 __all__ = ["apply_rope_with_cos_sin_cache", "apply_rope_with_cos_sin_cache_inplace"]
 
@@ -24,8 +24,7 @@ def apply_rope_with_cos_sin_cache(
         cos_sin_cache: ``[rows, rotary_dim]``. A row is each pair's cosine, then each pair's sine.
         is_neox: Pair the two halves of the window, rather than adjacent channels.
     """
-    if key is None:
-        raise TypeError("key must be an array, but got None")
+    require_arrays(key=key)
     q, k = rotate_by_cache(positions, query, key, head_size, cos_sin_cache, is_neox, inplace=False)
     return q.reshape(query.shape), k.reshape(key.shape)
 

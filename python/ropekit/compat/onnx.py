@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ropekit._apply import apply
 from ropekit._arrays import Array
-from ropekit.compat._serving import split_heads
+from ropekit.compat._serving import require_arrays, split_heads
 
 __all__ = ["rotary_embedding"]
 
@@ -29,6 +29,7 @@ def rotary_embedding(
         position_ids: ``[batch, sequence]``.
         rotary_embedding_dim: How many channels turn. 0 means the whole head.
     """
+    require_arrays(x=x, cos_cache=cos_cache)
     if x.ndim == 4:
         heads, layout, length = x, "bhsd", x.shape[2]
     elif x.ndim != 3:

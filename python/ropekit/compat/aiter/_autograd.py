@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ropekit.compat import aiter
+from ropekit.compat.aiter._by_angles import rope_bwd, rope_fwd, rope_thd_bwd, rope_thd_fwd
+from ropekit.compat.aiter._by_cos_sin import rope_cached_bwd, rope_cached_fwd
+from ropekit.compat.aiter._image import rope_2d_bwd, rope_2d_fwd
 
 Map = Callable[..., Tensor]
 
@@ -59,7 +61,7 @@ class RoPE(_Rotation):
         transpose_output: bool = False,
     ) -> Tensor:
         options = rotate_style, reuse_freqs_front_part, nope_first, transpose_output
-        return _record(ctx, aiter.rope_fwd, aiter.rope_bwd, x, (freqs,), options)
+        return _record(ctx, rope_fwd, rope_bwd, x, (freqs,), options)
 
 
 class RoPECached(_Rotation):
@@ -77,7 +79,7 @@ class RoPECached(_Rotation):
         transpose_output: bool = False,
     ) -> Tensor:
         options = rotate_style, reuse_freqs_front_part, nope_first, transpose_output
-        return _record(ctx, aiter.rope_cached_fwd, aiter.rope_cached_bwd, x, (cos, sin), options)
+        return _record(ctx, rope_cached_fwd, rope_cached_bwd, x, (cos, sin), options)
 
 
 class RoPETHD(_Rotation):
@@ -94,7 +96,7 @@ class RoPETHD(_Rotation):
         nope_first: bool,
     ) -> Tensor:
         options = rotate_style, reuse_freqs_front_part, nope_first
-        return _record(ctx, aiter.rope_thd_fwd, aiter.rope_thd_bwd, x, (cu_seqlens, freqs), options)
+        return _record(ctx, rope_thd_fwd, rope_thd_bwd, x, (cu_seqlens, freqs), options)
 
 
 class RoPE2D(_Rotation):
@@ -115,6 +117,4 @@ class RoPE2D(_Rotation):
         nope_first: bool,
     ) -> Tensor:
         options = img_height, img_width, rotate_style, reuse_freqs_front_part, nope_first
-        return _record(
-            ctx, aiter.rope_2d_fwd, aiter.rope_2d_bwd, x, (cos_h, sin_h, cos_w, sin_w), options
-        )
+        return _record(ctx, rope_2d_fwd, rope_2d_bwd, x, (cos_h, sin_h, cos_w, sin_w), options)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from ropekit import _core
-from ropekit._arrays import Array, empty_beside, empty_like, mark_written
+from ropekit._arrays import Array, empty_beside, empty_like, mark_written, refuse_unrecorded_writes
 
 
 def write(function: str, outputs: list[Array], *arguments: Any) -> None:
+    refuse_unrecorded_writes(*outputs)
     _core.aiter[function](*outputs, *arguments)
     mark_written(*outputs)
 
