@@ -11,7 +11,6 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 
 Array: TypeAlias = Any
@@ -90,6 +89,10 @@ def type_name(dtype: Any) -> str:
 def empty_beside(array: Array, name: str, shape: tuple[int, ...], dtype: Any) -> Array:
     """A new row-major array of the same kind and device. ``dtype`` may be a type's name."""
     module = namespace(array, name)
+    if module.__name__ != "torch" and isinstance(dtype, str) and dtype == "bfloat16":
+        import ml_dtypes  # only now, since that can take a second
+
+        dtype = ml_dtypes.bfloat16
     if module is np:
         return np.empty(shape, dtype)
     if module.__name__ == "cupy":

@@ -148,7 +148,8 @@ def test_numpy_callers_import_no_framework():
     loaded = run_python("""
         import sys, numpy as np, ropekit
         rope = ropekit.Rope(8)
-        rope(np.ones((2, 1, 8), "bfloat16"), inplace=True), rope.tables(np.arange(2))
-        print([name for name in ("torch", "cupy") if name in sys.modules])
+        rope(np.ones((2, 1, 8), "float16"), inplace=True), rope.tables(np.arange(2))
+        print([name for name in ("torch", "cupy", "ml_dtypes") if name in sys.modules], end=" ")
+        print(rope.tables(np.arange(2), dtype="bfloat16")[0].dtype)
     """)
-    assert loaded == "[]"
+    assert loaded == "[] bfloat16"
