@@ -405,7 +405,8 @@ def table_source(rows: dict[str, Row], without_rope: list[str]) -> str:
         "// Written by scripts/derive_model_types.py. Do not edit.",
         "// clang-format off",
         f"constexpr std::array<Row, {len(rows)}> kRows{{{{",
-        *(f'{{"{name}", R"({json.dumps(row)})"}},' for name, row in rows.items()),
+        # Some configs fill their dicts from a set, in an order that changes from run to run.
+        *(f'{{"{name}", R"({json.dumps(row, sort_keys=True)})"}},' for name, row in rows.items()),
         "}};",
         "",
         f"constexpr std::array<std::string_view, {len(without_rope)}> kWithoutRope{{",
