@@ -209,8 +209,8 @@ ROPEKIT_API ropekit_status ropekit_rope_tables(const ropekit_rope* rope,
 typedef struct ropekit_shift {
   size_t struct_size;
   ropekit_tensor k_cache; /* [pages, page_size, heads, head_size] */
-  ropekit_tensor slots; /* one or two dimensions; negative ones are skipped, and no other repeats */
-  ropekit_tensor deltas; /* optional, shaped like slots */
+  ropekit_tensor slots;   /* 1-D or 2-D; negative ones are skipped, and no other may repeat */
+  ropekit_tensor deltas;  /* optional, shaped like slots */
   int64_t delta;
   int64_t seq_len;
   void* stream;

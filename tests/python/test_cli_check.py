@@ -116,6 +116,16 @@ def test_one_wrong_value_is_not_put_down_to_a_wider_type(tmp_path, capsys):
     assert [cause["kind"] for cause in check(capsys, tmp_path)[1]["causes"]] == ["unexplained"]
 
 
+def test_a_wrong_early_token_is_not_put_down_to_another_head_size(tmp_path, capsys):
+    """With no turn at all, every head size explains the later tokens."""
+    still = {"tokens": 64, "positions": np.zeros(64)}
+    write_dump(tmp_path, still, Port(**still))
+    values = np.fromfile(tmp_path / "k_roped.bin", "bfloat16")
+    values[0] = 400
+    values.tofile(tmp_path / "k_roped.bin")
+    assert [cause["kind"] for cause in check(capsys, tmp_path)[1]["causes"]] == ["unexplained"]
+
+
 def test_says_where_the_error_is_in_k_alone(tmp_path, capsys):
     write_dump(tmp_path)
     edit(tmp_path / "k_roped.bin", (3, 2, 77), 40)

@@ -14,7 +14,7 @@ from ropekit._diagnosis.numbers import Array, relative_error
 from ropekit._diagnosis.result import Finding
 
 _HEAD_DIMS = (32, 40, 48, 64, 72, 80, 88, 96, 104, 112, 128, 160, 192, 256, 512)
-_TRIED_TOKENS = 16
+_LAST, _ALL = slice(-16, None), slice(None)  # tokens
 
 
 def misreading(dump: Dump, failed: dict[str, Array], tolerance: float) -> Finding | None:
@@ -25,7 +25,8 @@ def misreading(dump: Dump, failed: dict[str, Array], tolerance: float) -> Findin
     sizes = dict.fromkeys((given.head_dim, *_HEAD_DIMS))
     for dtype, head_dim, per_pair in product(dtypes, sizes, (False, True)):
         settings = replace(given, dtype=dtype, head_dim=head_dim)
-        if (settings == given and not per_pair) or not _fits(dump, settings, per_pair, tolerance):
+        # A few tokens rule out most readings, and all of them confirm one.
+        if not all(_error(dump, settings, per_pair, some) < tolerance for some in (_LAST, _ALL)):
             continue
         flags = [f"--head-dim {head_dim}"] * (head_dim != given.head_dim)
         flags += [f"--dtype {dtype}"] * (dtype != given.dtype)
@@ -37,28 +38,28 @@ def misreading(dump: Dump, failed: dict[str, Array], tolerance: float) -> Findin
 
 def _share_unlike(ours: Array, theirs: Array) -> float:
     with np.errstate(all="ignore"):
-        last = (x[-_TRIED_TOKENS:].astype(np.float64) for x in (ours, theirs))
+        last = (x[_LAST].astype(np.float64) for x in (ours, theirs))
         return 1 - float(np.isclose(next(last), next(last), rtol=0.05, atol=0).mean())
 
 
-def _fits(dump: Dump, settings: Settings, per_pair: bool, tolerance: float) -> bool:
-    """Whether the last tokens of q and of k pass, when the same bytes are read in this way."""
+def _error(dump: Dump, settings: Settings, per_pair: bool, tokens: slice) -> float:
+    """The worse of q's and k's, when the same bytes are read in this way."""
 
     def reread(x: Array, *shape: int) -> Array:
         return x.reshape(-1).view(settings.dtype).reshape(shape)
 
     def heads(x: Array) -> Array:
         if not settings.heads_first:
-            return reread(x, len(cos), -1, settings.head_dim)[last]
-        return reread(x.swapaxes(0, 1), -1, len(cos), settings.head_dim).swapaxes(0, 1)[last]
+            return reread(x, len(cos), -1, settings.head_dim)[tokens]
+        return reread(x.swapaxes(0, 1), -1, len(cos), settings.head_dim).swapaxes(0, 1)[tokens]
 
-    window, last = settings.window, slice(-_TRIED_TOKENS, None)
+    window = settings.window
     try:
         width = window.pairs if per_pair else window.width
         cos, sin = reread(dump.cos, -1, width), reread(dump.sin, -1, width)
         q, k = map(heads, dump.normed.values())
-        ours = ropekit.apply(q, k, cos=cos[last], sin=sin[last], **window.keywords())
+        ours = ropekit.apply(q, k, cos=cos[tokens], sin=sin[tokens], **window.keywords())
     except ValueError:  # the sizes don't fit together
-        return False
+        return np.inf
     theirs = map(heads, dump.roped.values())
-    return all(relative_error(*pair) < tolerance for pair in zip(ours, theirs, strict=True))
+    return float(np.max([relative_error(*pair) for pair in zip(ours, theirs, strict=True)]))
