@@ -33,7 +33,7 @@ static_assert(numbered_from_one({DType::float32, DType::float16, DType::bfloat16
 
 static_assert(std::derived_from<Error, std::runtime_error>);
 static_assert(requires(const Error error, std::string message) {
-  Error(ROPEKIT_INVALID_VALUE, message);
+  throw Error(ROPEKIT_INVALID_VALUE, message);
   { error.status() } -> same_as<ropekit_status>;
 });
 
