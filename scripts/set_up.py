@@ -119,7 +119,8 @@ def choose_python(requirements: list[str]) -> Path:
     for python in (VENV_PYTHON, own):
         if not missing_from(python, requirements):
             return python
-    if install(list(dict.fromkeys(requirements + OPTIONAL))):
+    # The optional packages have no release for some Pythons.
+    if install(list(dict.fromkeys(requirements + OPTIONAL))) or install(requirements):
         return VENV_PYTHON
     if missing := missing_from(own, [name.partition("==")[0] for name in requirements]):
         sys.exit(
