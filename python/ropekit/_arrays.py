@@ -9,7 +9,7 @@ import contextlib
 import operator
 import sys
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -17,8 +17,21 @@ Array: TypeAlias = Any
 
 _TABLE_TYPES = ("float32", "float16", "bfloat16", "float64")
 
-# By exact class, for the calls whose time is mostly the host's. `adopt_torch` fills both.
-_ALLOCATORS: dict[type, Callable[[Array], Array]] = {}
+
+def _order_of(array: Array) -> Literal["C", "K"]:
+    """NumPy's own rule would make a broadcast axis the innermost one."""
+    is_broadcast = 0 in array.strides and any(
+        stride == 0 and size > 1 for stride, size in zip(array.strides, array.shape, strict=True)
+    )
+    return "C" if is_broadcast else "K"
+
+
+def _empty_like_numpy(array: Array) -> Array:
+    return np.empty_like(array, order=_order_of(array))
+
+
+# By exact class, for the calls whose time is mostly the host's. `adopt_torch` adds to both.
+_ALLOCATORS: dict[type, Callable[[Array], Array]] = {np.ndarray: _empty_like_numpy}
 _VERSION_BUMPS: dict[type, Callable[[tuple[Array, ...]], None]] = {}
 
 
@@ -65,14 +78,10 @@ def empty_like(array: Array, name: str) -> Array:
     module = namespace(array, name)
     if module.__name__ == "torch":
         return module.empty_like(array)
-    # NumPy's rule would make a broadcast axis the innermost one.
-    is_broadcast = 0 in array.strides and any(
-        stride == 0 and size > 1 for stride, size in zip(array.strides, array.shape, strict=True)
-    )
     if module is np:
-        return np.empty_like(array, order="C" if is_broadcast else "K")
+        return _empty_like_numpy(array)
     with array.device:
-        return module.empty_like(array, order="C" if is_broadcast else "K")
+        return module.empty_like(array, order=_order_of(array))
 
 
 def type_name(dtype: Any) -> str:

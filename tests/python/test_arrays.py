@@ -151,5 +151,7 @@ def test_numpy_callers_import_no_framework():
         rope(np.ones((2, 1, 8), "float16"), inplace=True), rope.tables(np.arange(2))
         print([name for name in ("torch", "cupy", "ml_dtypes") if name in sys.modules], end=" ")
         print(rope.tables(np.arange(2), dtype="bfloat16")[0].dtype)
+        rope(np.ones((2, 1, 8), "bfloat16"), inplace=True)
+        assert "torch" not in sys.modules and "cupy" not in sys.modules
     """)
     assert loaded == "[] bfloat16"

@@ -28,7 +28,7 @@ def unpickled(name, state):
 def test_a_pickled_rope_opens():
     rope = unpickled("Rope", f"V{SPEC}\n")
     assert (rope.frequencies().tolist(), rope.rotary_offset) == ([0.5, 0.05], -4)
-    assert SPEC.encode() in pickle.dumps(rope)
+    assert rope._spec == SPEC and SPEC.encode() in pickle.dumps(rope)
     axial = unpickled("Rope", f"V{AXIAL_SPEC}\n")
     assert (axial.frequencies().tolist(), axial.axes) == ([1, 1, 0.1], (0, 1, 1))
 

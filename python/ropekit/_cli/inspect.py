@@ -12,6 +12,7 @@ from ropekit._cli.inputs import given
 from ropekit._cli.report import Report
 from ropekit._diagnosis.numbers import runs
 from ropekit._diagnosis.result import spell
+from ropekit._diagnosis.windows import Window
 from ropekit._rope_settings import describe_config
 
 
@@ -53,7 +54,7 @@ def run(arguments: Namespace) -> Report:
 def _rows(layer: dict[str, Any]) -> list[list[str]]:
     settings = layer["settings"]
     size, width = settings["head_dim"], settings["rotary_dim"]
-    offset = settings["rotary_offset"] % size
+    offset = Window.of(settings, size).offset
     half = width // settings["blocks"] // 2
     pairing = {
         "half": f"channel j turns with j + {half}",

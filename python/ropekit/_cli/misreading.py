@@ -25,6 +25,8 @@ def misreading(dump: Dump, failed: dict[str, Array], tolerance: float) -> Findin
     sizes = dict.fromkeys((given.head_dim, *_HEAD_DIMS))
     for dtype, head_dim, per_pair in product(dtypes, sizes, (False, True)):
         settings = replace(given, dtype=dtype, head_dim=head_dim)
+        if settings == given and not per_pair:  # the reading that failed
+            continue
         # A few tokens rule out most readings, and all of them confirm one.
         if not all(_error(dump, settings, per_pair, some) < tolerance for some in (_LAST, _ALL)):
             continue
@@ -38,8 +40,8 @@ def misreading(dump: Dump, failed: dict[str, Array], tolerance: float) -> Findin
 
 def _share_unlike(ours: Array, theirs: Array) -> float:
     with np.errstate(all="ignore"):
-        last = (x[_LAST].astype(np.float64) for x in (ours, theirs))
-        return 1 - float(np.isclose(next(last), next(last), rtol=0.05, atol=0).mean())
+        ours, theirs = (x[_LAST].astype(np.float64) for x in (ours, theirs))
+        return 1 - float(np.isclose(ours, theirs, rtol=0.05, atol=0).mean())
 
 
 def _error(dump: Dump, settings: Settings, per_pair: bool, tokens: slice) -> float:

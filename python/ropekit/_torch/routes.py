@@ -84,8 +84,7 @@ def tables(rope: RopeSettings, positions: Any, dtype: Any, seq_len: int | None) 
     if _has_dtensor((positions,)):
         _refuse_dtensor("tables")
     if not isinstance(dtype, torch.dtype):
-        # The default is spelled so, and the compiler need not trace NumPy for it.
-        dtype = torch.float32 if dtype == "float32" else getattr(torch, type_name(dtype))
+        dtype = getattr(torch, type_name(dtype))
     return ops.tables(positions, length_of(seq_len), rope._spec, dtype)
 
 
