@@ -12,15 +12,21 @@ if(ROPEKIT_CUDA)
   check_language(CUDA)
   if(CMAKE_CUDA_COMPILER)
     if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-      # Later GPUs compile the sm_90 PTX when the library loads.
+      # A GPU with no machine code here compiles the sm_90 PTX, which takes seconds.
       set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+      execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known_gpus)
+      foreach(blackwell IN ITEMS 100 120)
+        if(known_gpus MATCHES "sm_${blackwell}")
+          list(APPEND CMAKE_CUDA_ARCHITECTURES ${blackwell}-real)
+        endif()
+      endforeach()
     endif()
     enable_language(CUDA)
     # CMake before 3.25.2 does not know nvcc's flag for C++20.
     set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
     set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
     set(CMAKE_CUDA_STANDARD 20)
-    find_package(CUDAToolkit REQUIRED)
+    find_package(CUDAToolkit 12.0 REQUIRED)
     set(ROPEKIT_HAS_CUDA ON)
   endif()
 endif()
@@ -30,7 +36,7 @@ add_library(ropekit_flags INTERFACE)
 target_compile_options(ropekit_flags INTERFACE
   $<$<COMPILE_LANGUAGE:C,CXX>:-Wall -Wextra -Wshadow -Wno-missing-field-initializers
                               -ffp-contract=off>
-  $<$<COMPILE_LANGUAGE:CUDA>:--fmad=false --expt-relaxed-constexpr
+  $<$<COMPILE_LANGUAGE:CUDA>:--fmad=false --expt-relaxed-constexpr --threads=4
                              -Xcompiler=-Wall,-ffp-contract=off>)
 target_compile_definitions(ropekit_flags INTERFACE ROPEKIT_HAS_CUDA=$<BOOL:${ROPEKIT_HAS_CUDA}>)
 if(ROPEKIT_WERROR)

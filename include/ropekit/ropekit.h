@@ -2,8 +2,9 @@
  *
  * Zero a struct, set its struct_size to its sizeof, and fill in what you need: a zero field means
  * "not given". Every function is thread-safe. A call that is refused changes no memory, and
- * ropekit_last_error() then says why. A GPU call is one launch on the caller's stream. It never
- * waits for the GPU, and it can be captured in a CUDA graph. */
+ * ropekit_last_error() then says why. A GPU call runs on the caller's stream, in one launch unless
+ * its description says otherwise, and can be captured in a CUDA graph. After ropekit_preload it
+ * never waits for the GPU. */
 #ifndef ROPEKIT_ROPEKIT_H
 #define ROPEKIT_ROPEKIT_H
 
@@ -32,7 +33,8 @@ typedef enum ropekit_status {
   ROPEKIT_DEVICE_ERROR = 4, /* CUDA failed, or is not part of this build */
   ROPEKIT_FILE_ERROR = 5,
   ROPEKIT_OUT_OF_MEMORY = 6,
-  ROPEKIT_INTERNAL_ERROR = 7
+  ROPEKIT_INTERNAL_ERROR = 7,
+  ROPEKIT_EARLIER_FAULT = 8 /* an earlier call on this GPU met a bad index; see ropekit_check */
 } ropekit_status;
 
 /* The message of this thread's last failure. It stays valid until the thread's next failure. */
@@ -85,7 +87,11 @@ enum ropekit_layout {
   ROPEKIT_BSHD = 1,
   ROPEKIT_SBHD = 2,
   ROPEKIT_BHSD = 3,
-  ROPEKIT_THD = 4
+  ROPEKIT_THD = 4,
+  /* The last dimension holds all heads. The head size is the rope's, or v_cache's for v. Tables
+   * know no head size, so with them the window must be the whole dimension. */
+  ROPEKIT_BSD = 5,
+  ROPEKIT_HTD = 6
 };
 
 enum ropekit_call_flags {
@@ -105,14 +111,24 @@ typedef struct ropekit_parallel_for {
   void* pool;
 } ropekit_parallel_for;
 
-/* RMS norm of each whole head before the rotation, times weight + weight_offset. A weight of
- * head_size values normalises each head, and one of heads * head_size normalises across heads. */
+/* The values that one norm spans. */
+enum ropekit_norm_over {
+  /* Each head for a weight of [head_size], and all heads for one of [heads * head_size]. A weight
+   * of [heads, head_size] is refused, since models mean either by it. */
+  ROPEKIT_OVER_DEFAULT = 0,
+  ROPEKIT_OVER_HEAD = 1,
+  ROPEKIT_OVER_HEADS = 2
+};
+
+/* RMS norm before the rotation, times weight + weight_offset. A weight has the shape [head_size],
+ * [heads * head_size] or [heads, head_size]. */
 typedef struct ropekit_norm {
   size_t struct_size;
   ropekit_tensor q_weight;
   ropekit_tensor k_weight; /* given exactly when k is */
   double eps;
   double weight_offset;
+  int64_t over; /* enum ropekit_norm_over */
 } ropekit_norm;
 
 /* Also writes the rotated k, and v, to row slot % page_size of page slot / page_size. */
@@ -139,8 +155,10 @@ typedef struct ropekit_call {
   ropekit_tensor positions;
   ropekit_tensor offsets; /* one per token beside positions, else one per sequence */
   int64_t offset;
-  ropekit_tensor cu_seqlens; /* [batch + 1] boundaries that cut ROPEKIT_THD data into sequences */
-  int64_t seq_len;           /* chooses the frequencies of dynamic NTK and LongRoPE */
+  ropekit_tensor cu_seqlens; /* [batch + 1] boundaries that cut THD or HTD data into sequences */
+  /* Chooses the frequencies of dynamic NTK and LongRoPE. A position is an error if a length of
+   * position + 1 would choose those of a longer context. */
+  int64_t seq_len;
   const ropekit_norm* norm;
   const ropekit_store* store;
   void* stream;                      /* a cudaStream_t; ignored on the CPU */
@@ -205,19 +223,28 @@ ROPEKIT_API ropekit_status ropekit_rope_tables(const ropekit_rope* rope,
                                                const ropekit_tensor* cos, const ropekit_tensor* sin,
                                                void* stream);
 
-/* Moves the cached keys in `slots` by delta + deltas[i] positions, in place. */
+/* Moves the cached keys in `slots` by delta + deltas[i] positions, in place. A slot that is named
+ * several times moves once, and two different deltas for it are an error. On a GPU, a first launch
+ * finds the repeats. */
 typedef struct ropekit_shift {
   size_t struct_size;
   ropekit_tensor k_cache; /* [pages, page_size, heads, head_size] */
-  ropekit_tensor slots;   /* 1-D or 2-D; negative ones are skipped, and no other may repeat */
+  ropekit_tensor slots;   /* 1-D or 2-D; negative ones are skipped */
   ropekit_tensor deltas;  /* optional, shaped like slots */
   int64_t delta;
   int64_t seq_len;
   void* stream;
   ropekit_parallel_for parallel_for;
+  /* Optional, on the cache's device and aligned to 16 bytes. Without it, a call on a GPU takes one
+   * from cudaMallocAsync. */
+  void* workspace;
+  size_t workspace_bytes;
 } ropekit_shift;
 
 ROPEKIT_API ropekit_status ropekit_rope_shift(const ropekit_rope* rope, const ropekit_shift* shift);
+
+/* The size of that workspace: at most 36 bytes for each slot, and 0 on the CPU. */
+ROPEKIT_API ropekit_status ropekit_rope_shift_workspace(const ropekit_shift* shift, size_t* bytes);
 
 /* ---- The backward pass of a call with a norm ------------------------------------------------- */
 
@@ -246,11 +273,19 @@ ROPEKIT_API ropekit_status ropekit_norm_backward_workspace(const ropekit_call* c
 
 /* ---- The process ----------------------------------------------------------------------------- */
 
-/* A GPU kernel that meets a bad position, slot or boundary records it and carries on. ropekit_check
- * returns and clears that record without waiting, and ropekit_synchronize waits for the device
- * first. A negative index stands for every device that ropekit has used. */
+/* A GPU kernel that meets a bad position, slot or boundary records it and carries on. The first
+ * call on that device to see the record, unless its stream is being captured, clears it, does
+ * nothing else and returns ROPEKIT_EARLIER_FAULT. A graph's replay makes no call, so follow it with
+ * ropekit_check, which returns the fault's own status and clears the record without waiting.
+ * ropekit_synchronize waits for the device first. A negative index stands for every device that
+ * ropekit has used. */
 ROPEKIT_API ropekit_status ropekit_check(int32_t cuda_index);
 ROPEKIT_API ropekit_status ropekit_synchronize(int32_t cuda_index);
+
+/* CUDA loads a kernel at its first launch, and may then wait for the kernels that are running. This
+ * loads all the rotation's kernels now, into the device's current context. A negative index stands
+ * for the current device. */
+ROPEKIT_API ropekit_status ropekit_preload(int32_t cuda_index);
 
 /* The most OpenMP threads that a large CPU call uses. 0 restores OpenMP's own choice. */
 ROPEKIT_API ropekit_status ropekit_set_num_threads(int32_t count);

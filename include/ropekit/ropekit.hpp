@@ -57,6 +57,13 @@ inline void shift(const Rope& rope, ropekit_shift shift) {
   detail::throw_if_failed(ropekit_rope_shift(rope.handle(), &shift));
 }
 
+inline size_t shift_workspace(ropekit_shift shift) {
+  size_t bytes = 0;
+  shift.struct_size = sizeof shift;
+  detail::throw_if_failed(ropekit_rope_shift_workspace(&shift, &bytes));
+  return bytes;
+}
+
 inline size_t norm_backward_workspace(ropekit_call call) {
   size_t bytes = 0;
   detail::invoke(call, [&](auto* ready) { return ropekit_norm_backward_workspace(ready, &bytes); });
@@ -82,6 +89,10 @@ inline void check(int32_t cuda_index = -1) { detail::throw_if_failed(ropekit_che
 
 inline void synchronize(int32_t cuda_index = -1) {
   detail::throw_if_failed(ropekit_synchronize(cuda_index));
+}
+
+inline void preload(int32_t cuda_index = -1) {
+  detail::throw_if_failed(ropekit_preload(cuda_index));
 }
 
 inline void set_num_threads(int32_t count) {

@@ -31,15 +31,18 @@ ropekit_status report_current_exception() noexcept {
   }
 }
 
-void check_struct_size(const void* value, size_t declared, size_t known, const char* name) {
-  constexpr size_t kPlausibleSize = size_t{1} << 14;
-  core::require(declared >= known && declared <= kPlausibleSize, name,
+size_t shared_size(const void* value, size_t first, size_t known, const char* name) {
+  constexpr size_t kMaxSize = size_t{1} << 14;
+  const size_t declared = *static_cast<const size_t*>(value);
+  core::require(declared >= first && declared <= kMaxSize && declared % alignof(size_t) == 0, name,
                 ".struct_size must be the sizeof the struct, ", known, ", but got ", declared);
+  if (declared <= known) return declared;
   const auto* bytes = static_cast<const unsigned char*>(value);
   core::require(std::all_of(bytes + known, bytes + declared, [](auto byte) { return byte == 0; }),
                 name,
                 " sets fields that ropekit " ROPEKIT_VERSION " does not know: its struct_size is ",
                 declared, ", and only ", known, " bytes are understood");
+  return known;
 }
 
 }  // namespace ropekit::api

@@ -14,6 +14,7 @@ class RopeAngles : public core::Angles {
   RopeAngles(const ropekit_rope* rope, int64_t seq_len) {
     geometry = &pointee(rope, "rope").geometry;
     spectrum = &rope->spectrum_for_call(seq_len, scratch_);
+    max_length = rope->max_length_for_call(seq_len);
   }
   RopeAngles(const RopeAngles&) = delete;
   RopeAngles& operator=(const RopeAngles&) = delete;
@@ -22,32 +23,38 @@ class RopeAngles : public core::Angles {
   std::optional<core::Spectrum> scratch_;
 };
 
-const ropekit_call& checked(const ropekit_call* pointer) {
-  const ropekit_call& call = tagged(pointer, "call");
-  if (call.norm != nullptr) tagged(call.norm, "norm");
-  if (call.store != nullptr) tagged(call.store, "store");
-  return call;
-}
+// A call and the structs that it points to, in this release's layout.
+class Call : public ropekit_call {
+ public:
+  explicit Call(const ropekit_call* pointer) : ropekit_call(read_struct(pointer, "call")) {
+    if (norm != nullptr) norm = &(norm_ = read_struct(norm, "norm"));
+    if (store != nullptr) store = &(store_ = read_struct(store, "store"));
+  }
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
 
-bool runs(const ropekit_call& call) { return (call.flags & ROPEKIT_VALIDATE_ONLY) == 0; }
+  [[nodiscard]] bool runs() const { return (flags & ROPEKIT_VALIDATE_ONLY) == 0; }
+
+ private:
+  ropekit_norm norm_;
+  ropekit_store store_;
+};
+
 bool on_cpu(const core::Job& job) { return job.device.type == ROPEKIT_CPU; }
 
-void run_rotation(const core::Job& job) {
+void rotate(const core::Angles& angles, const Call& call) {
+  core::Job job;
+  core::describe_rotation(angles, call, job);
+  if (!call.runs()) return;
   if (on_cpu(job)) return cpu::rotate(job);
   job.problem.fused ? cuda::rotate_fused(job) : cuda::rotate_plain(job);
 }
 
-void rotate(const core::Angles& angles, const ropekit_call& call) {
-  core::Job job;
-  core::describe_rotation(angles, call, job);
-  if (runs(call)) run_rotation(job);
-}
-
-void norm_backward(const core::Angles& angles, const ropekit_call& call,
+void norm_backward(const core::Angles& angles, const Call& call,
                    const ropekit_gradients& gradients) {
   core::Job job;
   const core::NormBackward backward = core::describe_norm_backward(angles, call, gradients, job);
-  if (!runs(call)) return;
+  if (!call.runs()) return;
   on_cpu(job) ? cpu::norm_backward(job, backward) : cuda::norm_backward(job, backward);
 }
 
@@ -58,23 +65,31 @@ using namespace ropekit;
 using namespace ropekit::api;
 
 ropekit_status ropekit_apply(const ropekit_tables* tables, const ropekit_call* call) {
-  return guarded([&] { rotate({.tables = &tagged(tables, "tables")}, checked(call)); });
+  return guarded([&] {
+    const ropekit_tables known = read_struct(tables, "tables");
+    rotate({.tables = &known}, Call(call));
+  });
 }
 
 ropekit_status ropekit_rope_apply(const ropekit_rope* rope, const ropekit_call* call) {
   return guarded([&] {
-    const ropekit_call& known = checked(call);
+    const Call known(call);
     rotate(RopeAngles(rope, known.seq_len), known);
   });
 }
 
 ropekit_status ropekit_rope_shift(const ropekit_rope* rope, const ropekit_shift* shift) {
   return guarded([&] {
-    const ropekit_shift& known = tagged(shift, "shift");
+    const ropekit_shift known = read_struct(shift, "shift");
     core::Job job;
     core::describe_shift(RopeAngles(rope, known.seq_len), known, job);
-    run_rotation(job);
+    on_cpu(job) ? cpu::shift(job) : cuda::shift(job, known.workspace);
   });
+}
+
+ropekit_status ropekit_rope_shift_workspace(const ropekit_shift* shift, size_t* bytes) {
+  return guarded(
+      [&] { pointee(bytes, "bytes") = core::shift_workspace_bytes(read_struct(shift, "shift")); });
 }
 
 ropekit_status ropekit_rope_tables(const ropekit_rope* rope, const ropekit_tensor* positions,
@@ -96,14 +111,15 @@ ropekit_status ropekit_norm_backward(const ropekit_rope* rope, const ropekit_tab
     core::require((rope == nullptr) != (tables == nullptr),
                   "either a rope or tables must be given, but got ",
                   rope == nullptr ? "neither" : "both");
-    const ropekit_call& known = checked(call);
-    const ropekit_gradients& wanted = tagged(gradients, "gradients");
+    const Call known(call);
+    const ropekit_gradients wanted = read_struct(gradients, "gradients");
     if (rope != nullptr) return norm_backward(RopeAngles(rope, known.seq_len), known, wanted);
-    norm_backward({.tables = &tagged(tables, "tables")}, known, wanted);
+    const ropekit_tables known_tables = read_struct(tables, "tables");
+    norm_backward({.tables = &known_tables}, known, wanted);
   });
 }
 
 ropekit_status ropekit_norm_backward_workspace(const ropekit_call* call, size_t* bytes) {
   return guarded(
-      [&] { pointee(bytes, "bytes") = core::norm_backward_workspace_bytes(checked(call)); });
+      [&] { pointee(bytes, "bytes") = core::norm_backward_workspace_bytes(Call(call)); });
 }

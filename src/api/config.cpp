@@ -17,6 +17,7 @@ ropekit_status ropekit_rope_from_config(const ropekit_config* config, ropekit_ro
   namespace api = ropekit::api;
   return api::guarded([&] {
     ropekit_rope*& result = api::pointee(rope, "rope");
-    result = new ropekit_rope(ropekit::frequencies::read_settings(api::tagged(config, "config")));
+    result =
+        new ropekit_rope(ropekit::frequencies::read_settings(api::read_struct(config, "config")));
   });
 }

@@ -32,19 +32,22 @@ ropekit_status ropekit_synchronize(int32_t cuda_index) {
   });
 }
 
+ropekit_status ropekit_preload(int32_t cuda_index) {
+  return guarded([&] { cuda::preload(cuda_index); });
+}
+
 ropekit_status ropekit_set_num_threads(int32_t count) {
   return guarded([&] { cpu::set_thread_count(count); });
 }
 
 ropekit_status ropekit_get_info(ropekit_info* info) {
   return guarded([&] {
-    ropekit_info& known = tagged(info, "info");
-    known = {.struct_size = known.struct_size,
-             .version = ROPEKIT_VERSION,
-             .cpu_isa = cpu::isa_name(cpu::current_isa()),
-             .cpu_isas = cpu::compiled_isas(),
-             .cuda_architectures = cuda::architectures(),
-             .cuda_devices = cuda::device_count(),
-             .num_threads = cpu::thread_count()};
+    write_struct(info, "info",
+                 {.version = ROPEKIT_VERSION,
+                  .cpu_isa = cpu::isa_name(cpu::current_isa()),
+                  .cpu_isas = cpu::compiled_isas(),
+                  .cuda_architectures = cuda::architectures(),
+                  .cuda_devices = cuda::device_count(),
+                  .num_threads = cpu::thread_count()});
   });
 }

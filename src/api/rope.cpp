@@ -26,7 +26,7 @@ frequencies::Scaling owned(const ropekit_scaling& scaling) {
 frequencies::Settings owned(const ropekit_rope_settings& given) {
   frequencies::Settings settings{
       .head_dim = given.head_dim, .window = given.window, .theta = given.theta};
-  if (given.scaling != nullptr) settings.scaling = owned(tagged(given.scaling, "scaling"));
+  if (given.scaling != nullptr) settings.scaling = owned(read_struct(given.scaling, "scaling"));
   settings.inv_freq = copied(given.inv_freq, given.inv_freq_count, "inv_freq");
   settings.axes = copied(given.axes, given.axes_count, "axes");
   settings.axial_widths = copied(given.axial_widths, given.axial_widths_count, "axial_widths");
@@ -38,12 +38,13 @@ frequencies::Settings owned(const ropekit_rope_settings& given) {
 
 using ropekit::api::guarded;
 using ropekit::api::pointee;
-using ropekit::api::tagged;
+using ropekit::api::read_struct;
+using ropekit::api::write_struct;
 
 ropekit_status ropekit_rope_create(const ropekit_rope_settings* settings, ropekit_rope** rope) {
   return guarded([&] {
     ropekit_rope*& result = pointee(rope, "rope");
-    result = new ropekit_rope(ropekit::api::owned(tagged(settings, "settings")));
+    result = new ropekit_rope(ropekit::api::owned(read_struct(settings, "settings")));
   });
 }
 
@@ -53,15 +54,14 @@ ropekit_status ropekit_rope_describe(const ropekit_rope* rope,
                                      ropekit_rope_description* description) {
   return guarded([&] {
     const ropekit_rope& self = pointee(rope, "rope");
-    ropekit_rope_description& result = tagged(description, "description");
-    result = {.struct_size = result.struct_size,
-              .head_dim = self.geometry.head_dim,
-              .window = self.geometry.window,
-              .axes = self.axes.empty() ? nullptr : self.axes.data(),
-              .axis_count = self.geometry.axis_count,
-              .needs_seq_len = self.short_context_length != 0 ? 1 : 0,
-              .attention_factor = self.short_context.amplitude,
-              .softmax_factor = softmax_factor(self.settings.scaling)};
+    write_struct(description, "description",
+                 {.head_dim = self.geometry.head_dim,
+                  .window = self.geometry.window,
+                  .axes = self.axes.empty() ? nullptr : self.axes.data(),
+                  .axis_count = self.geometry.axis_count,
+                  .needs_seq_len = self.short_context_length != 0 ? 1 : 0,
+                  .attention_factor = self.short_context.amplitude,
+                  .softmax_factor = softmax_factor(self.settings.scaling)});
   });
 }
 

@@ -8,7 +8,6 @@
 #include "bindings/dlpack.hpp"
 #include "core/error.hpp"
 #include "core/tensors.hpp"
-#include "cuda/device.hpp"
 
 namespace nb = nanobind;
 
@@ -217,16 +216,6 @@ void* current_stream(nb::handle array, int32_t device) {
   return PyLong_AsVoidPtr(address.ptr());
 }
 
-// The stack level of the first frame outside the package. Its depth depends on the call's route.
-Py_ssize_t level_of_caller() {
-  Py_ssize_t level = 1;
-  for (nb::object frame = nb::module_::import_("sys").attr("_getframe")(); !frame.is_none();
-       frame = frame.attr("f_back"), ++level) {
-    if (!text_of(frame.attr("f_globals").attr("get")("__name__")).starts_with("ropekit.")) break;
-  }
-  return level;
-}
-
 }  // namespace
 
 Tensor view_of(nb::handle array, const char* name, Use use) {
@@ -238,13 +227,6 @@ Tensor view_of(nb::handle array, const char* name, Use use) {
 
 Stream stream_of(nb::handle array, Device device) {
   if (device.type == ROPEKIT_CPU) return {};
-  if (cuda::has_unannounced_fault(device.index) &&
-      PyErr_WarnFormat(PyExc_RuntimeWarning, level_of_caller(),
-                       "an earlier ropekit call on cuda:%d met a bad position, slot or cu_seqlens; "
-                       "ropekit.check() raises the error",
-                       device.index) != 0) {
-    throw nb::python_error();
-  }
   return {device, current_stream(array, device.index)};
 }
 

@@ -4,6 +4,7 @@
 #include "api/boundary.hpp"
 #include "compat/elementwise/run.hpp"
 #include "core/overlap.hpp"
+#include "cuda/device.hpp"
 #include "ropekit/compat/abi.h"
 
 namespace ropekit::compat {
@@ -18,6 +19,12 @@ void run(Stream stream, std::initializer_list<ropekit_tensor> operands, const ch
   run_graph(graph, operands.begin(), stream);
 }
 
+// Once for a whole operator, which must not stop between two of its launches.
+void raise_earlier_fault(Device device, Stream stream) {
+  if (device.type == ROPEKIT_CUDA)
+    cuda::Launcher(device.index, stream.handle).raise_earlier_fault();
+}
+
 void muls(const ropekit_tensor& x, float scalar, const ropekit_tensor& out, Stream stream) {
   using graphs::MulsComplex, graphs::MulsFloat;
   constexpr core::TypeSet kTypes{
@@ -27,6 +34,7 @@ void muls(const ropekit_tensor& x, float scalar, const ropekit_tensor& out, Stre
   core::check_tensor(x, "x", kTypes, x.device);
   core::check_tensor(out, "out", kTypes, x.device);
   core::require_alike(out, "out", x, "x");
+  raise_earlier_fault(x.device, stream);
   const auto scale = [&](auto graph) {
     const char* const names[] = {"out", "x"};
     run<decltype(graph)>(stream, {out, x}, names, scalar);
@@ -78,6 +86,7 @@ void rope_manual(const ropekit_tables& tables, const ropekit_call& call,
   accesses.reads(tables.sin, "sin", core::kDataTypes);
   accesses.refuse_overlaps();
   const Stream stream{call.q.device, call.stream};
+  raise_earlier_fault(call.q.device, stream);
   rotate_by_steps(call.q, tables, scratch.data, stream);
   rotate_by_steps(call.k, tables, scratch.data, stream);
 }
@@ -85,7 +94,7 @@ void rope_manual(const ropekit_tables& tables, const ropekit_call& call,
 }  // namespace
 }  // namespace ropekit::compat
 
-using ropekit::api::guarded, ropekit::api::pointee, ropekit::api::tagged;
+using ropekit::api::guarded, ropekit::api::pointee, ropekit::api::read_struct;
 
 ropekit_status ropekit_detail_muls(const ropekit_tensor* x, float scalar, const ropekit_tensor* out,
                                    ropekit_device stream_device, void* stream) {
@@ -97,7 +106,7 @@ ropekit_status ropekit_detail_muls(const ropekit_tensor* x, float scalar, const 
 ropekit_status ropekit_detail_rope_manual(const ropekit_tables* tables, const ropekit_call* call,
                                           const ropekit_tensor* scratch) {
   return guarded([&] {
-    ropekit::compat::rope_manual(tagged(tables, "tables"), tagged(call, "call"),
+    ropekit::compat::rope_manual(read_struct(tables, "tables"), read_struct(call, "call"),
                                  pointee(scratch, "scratch"));
   });
 }

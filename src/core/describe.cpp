@@ -4,7 +4,7 @@
 
 #include "core/draft.hpp"
 #include "core/error.hpp"
-#include "core/positions.hpp"
+#include "core/slot_set.hpp"
 
 namespace ropekit::core {
 namespace {
@@ -17,9 +17,9 @@ struct Flow {
   const char* out_name;
 };
 
-Layout layout_of(const ropekit_call& call) {
+Layout layout_of(const ropekit_call& call, const Geometry* geometry) {
   check_tensor(call.q, "q", kDataTypes, call.q.device);
-  return Layout::of_data(call.layout, call.q);
+  return Layout::of_data(call.layout, call.q, geometry != nullptr ? geometry->head_dim : 0);
 }
 
 void start(Draft& draft, const ropekit_tensor& data, void* stream, ropekit_parallel_for pool) {
@@ -68,7 +68,7 @@ void add_rotation(Draft& draft, const Angles& angles, const ropekit_call& call, 
     add_tables(draft, *angles.tables, window);
   } else {
     add_positions(draft, call, angles.geometry->axis_count, kRopePositionTypes);
-    add_frequencies(draft.job, *angles.geometry, *angles.spectrum);
+    add_frequencies(draft, angles);
   }
 }
 
@@ -94,6 +94,19 @@ WorkspaceShape workspace_shape(const ropekit_call& call, const Layout& layout) {
                                  call.q.device.type == ROPEKIT_CPU ? kMostCpuTasks : kBudget});
   return {rows, columns,
           static_cast<size_t>(rows * columns) * (call.q.dtype == ROPEKIT_FLOAT64 ? 8 : 4)};
+}
+
+// As a tensor, so that it is tested for overlaps.
+ropekit_tensor workspace_view(void* data, size_t bytes, size_t needed, ropekit_device device) {
+  require(bytes >= needed, "workspace must hold ", needed, " bytes, but holds ", bytes);
+  require(reinterpret_cast<uintptr_t>(data) % 16 == 0,
+          "workspace must be aligned to 16 bytes, but is at ", data);
+  return {.data = data,
+          .dtype = ROPEKIT_FLOAT32,
+          .ndim = 1,
+          .device = device,
+          .shape = {static_cast<int64_t>(needed / sizeof(float))},
+          .strides = {1}};
 }
 
 struct GradientNames {
@@ -125,7 +138,7 @@ void add_gradient(Draft& draft, NormBackward& backward, OperandIndex index,
 
 void describe_rotation(const Angles& angles, const ropekit_call& call, Job& job) {
   Accesses accesses(call.q.device);
-  Draft draft{job, accesses, layout_of(call)};
+  Draft draft{job, accesses, layout_of(call, angles.geometry)};
   start(draft, call.q, call.stream, call.parallel_for);
   require(given(call.k_out) == (given(call.k) && given(call.q_out)),
           "out must hold one tensor for each of q and k, or none");
@@ -138,7 +151,7 @@ void describe_rotation(const Angles& angles, const ropekit_call& call, Job& job)
   // Memory past the true count may well belong to another tensor.
   if (job.problem.positions.tokens_end_early) {
     for (const auto* tensor : {&call.q, &call.k, &call.q_out, &call.k_out}) {
-      accesses.shorten_to_first_index(*tensor);
+      accesses.shorten_to_first_index(*tensor, call.layout == ROPEKIT_HTD ? 1 : 0);
     }
     if (given(call.positions)) {
       accesses.shorten_to_first_index(call.positions, call.positions.ndim - 1);
@@ -186,8 +199,13 @@ void describe_shift(const Angles& angles, const ropekit_shift& shift, Job& job) 
         shift.deltas.data, draft.layout.per_token(shift.deltas, "delta", Layout::Broadcast::none),
         shift.deltas.dtype};
   }
-  add_frequencies(job, *angles.geometry, *angles.spectrum);
+  add_frequencies(draft, angles);
   problem.amplitude = 1;  // the keys already carry it
+  const ropekit_tensor workspace = shift.workspace == nullptr
+                                       ? ropekit_tensor{}
+                                       : workspace_view(shift.workspace, shift.workspace_bytes,
+                                                        shift_workspace_bytes(shift), job.device);
+  if (given(workspace)) accesses.writes(workspace, "workspace", kDataTypes);
   accesses.refuse_overlaps();
 }
 
@@ -203,7 +221,7 @@ TableOutput describe_table_output(const Angles& angles, const ropekit_tensor& po
   add_window(job.problem, geometry.window, false);
   const ropekit_call call{.positions = positions};
   add_positions(draft, call, geometry.axis_count, kRopePositionTypes);
-  add_frequencies(job, geometry, *angles.spectrum);
+  add_frequencies(draft, angles);
 
   const auto output = [&](const ropekit_tensor& table, const char* name) {
     accesses.writes(table, name, kDataTypes);
@@ -223,7 +241,7 @@ NormBackward describe_norm_backward(const Angles& angles, const ropekit_call& ca
   require(call.norm != nullptr, "the backward pass of a norm needs call.norm, which is null");
   require(call.store == nullptr, "the backward pass of a norm cannot be combined with store");
   Accesses accesses(call.q.device);
-  Draft draft{job, accesses, layout_of(call)};
+  Draft draft{job, accesses, layout_of(call, angles.geometry)};
   start(draft, call.q, call.stream, call.parallel_for);
   const bool has_k = given(call.k);
   require(has_k || !(given(gradients.k_out_grad) || given(gradients.k_grad) ||
@@ -248,23 +266,22 @@ NormBackward describe_norm_backward(const Angles& angles, const ropekit_call& ca
   const Operand& q = job.problem.operands[kQ];
   backward.operands[kK].first_column = int64_t{q.heads} * q.head_size;
 
-  require(gradients.workspace_bytes >= shape.bytes, "workspace must hold ", shape.bytes,
-          " bytes, but holds ", gradients.workspace_bytes);
-  require(reinterpret_cast<uintptr_t>(gradients.workspace) % 16 == 0,
-          "workspace must be aligned to 16 bytes, but is at ", gradients.workspace);
-  const ropekit_tensor workspace{.data = gradients.workspace,
-                                 .dtype = ROPEKIT_FLOAT32,
-                                 .ndim = 1,
-                                 .device = job.device,
-                                 .shape = {static_cast<int64_t>(shape.bytes / sizeof(float))},
-                                 .strides = {1}};
+  const ropekit_tensor workspace =
+      workspace_view(gradients.workspace, gradients.workspace_bytes, shape.bytes, job.device);
   accesses.writes(workspace, "workspace", kDataTypes);
   accesses.refuse_overlaps();
   return backward;
 }
 
+size_t shift_workspace_bytes(const ropekit_shift& shift) {
+  check_tensor(shift.slots, "slots", kIndexTypes, shift.slots.device);
+  if (shift.slots.device.type == ROPEKIT_CPU) return 0;
+  const uint32_t count = Layout::of_indices(shift.slots, "slots", 0).tokens().count;
+  return SlotSet::words_for(count) * sizeof(uint64_t);
+}
+
 size_t norm_backward_workspace_bytes(const ropekit_call& call) {
-  return workspace_shape(call, layout_of(call)).bytes;
+  return workspace_shape(call, layout_of(call, nullptr)).bytes;
 }
 
 }  // namespace ropekit::core

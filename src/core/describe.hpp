@@ -11,6 +11,7 @@ struct Angles {
   const ropekit_tables* tables = nullptr;
   const Geometry* geometry = nullptr;
   const Spectrum* spectrum = nullptr;
+  int64_t max_length = 0;  // the longest sequence that the spectrum is right for; 0 for any
 };
 
 void describe_rotation(const Angles& angles, const ropekit_call& call, Job& job);
@@ -19,6 +20,7 @@ TableOutput describe_table_output(const Angles& angles, const ropekit_tensor& po
                                   const ropekit_tensor& cos, const ropekit_tensor& sin, Job& job);
 NormBackward describe_norm_backward(const Angles& angles, const ropekit_call& call,
                                     const ropekit_gradients& gradients, Job& job);
+size_t shift_workspace_bytes(const ropekit_shift& shift);
 size_t norm_backward_workspace_bytes(const ropekit_call& call);
 
 }  // namespace ropekit::core

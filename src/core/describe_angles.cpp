@@ -103,10 +103,11 @@ void add_columns(Problem& problem, const ropekit_tables& tables, const ropekit_w
 }
 
 // Positions that come from no tensor are known on the host, for a GPU call too.
-void check_implied_rows(const Draft& draft) {
+void check_implied_positions(const Draft& draft) {
   const Problem& problem = draft.job.problem;
   const Positions& positions = problem.positions;
-  if (positions.given.data != nullptr || !positions.plain || problem.tokens.count == 0) return;
+  // The position of a padding token is never an error, and only the slots say which those are.
+  if (draft.job.stages.slots.data != nullptr || problem.tokens.count == 0) return;
   const auto check = [&](int64_t index) {
     const int64_t step = problem.tokens.batch_is_inner ? draft.layout.batch() : 1;
     find_position(problem, static_cast<uint32_t>(index * step),
@@ -124,6 +125,14 @@ ropekit_window window_of(Draft& draft, const Angles& angles) {
   const bool has_k = operands[kK].head_size != 0 || operands[kK].heads != 0;
   const ropekit_window window =
       angles.tables != nullptr ? window_of_tables(draft, *angles.tables) : angles.geometry->window;
+  if (draft.layout.joins_heads()) {
+    require(window.rotary_offset >= 0, "layout bsd needs one head size for q and k, so ",
+            "rotary_offset must not be negative, but got ", window.rotary_offset);
+    require(angles.geometry != nullptr || window.rotary_dim == operands[kQ].head_size,
+            "with tables, layout bsd is one head that turns whole, since tables do not give the ",
+            "head size; rotary_dim is ", window.rotary_dim, " and the last dimension of q is ",
+            operands[kQ].head_size, ". View q as bshd");
+  }
   if (window.rotary_offset < 0) {
     complete_window(window, operands[kQ].head_size, "the head size of q");
     if (has_k) complete_window(window, operands[kK].head_size, "the head size of k");
@@ -182,11 +191,15 @@ void add_tables(Draft& draft, const ropekit_tables& tables, const ropekit_window
                  "of q, ", dtype_name(problem.dtype), ", but got ", dtype_name(table.dtype));
     problem.window.eager = true;
   }
-  // The position of a padding token is never an error, and only the slots say which those are.
-  if (draft.job.stages.slots.data == nullptr) check_implied_rows(draft);
+  if (problem.positions.given.data == nullptr && problem.positions.plain) {
+    check_implied_positions(draft);
+  }
 }
 
-void add_frequencies(Job& job, const Geometry& geometry, const Spectrum& spectrum) {
+void add_frequencies(Draft& draft, const Angles& angles) {
+  const Geometry& geometry = *angles.geometry;
+  const Spectrum& spectrum = *angles.spectrum;
+  Job& job = draft.job;
   Problem& problem = job.problem;
   problem.source = Source::frequencies;
   problem.amplitude = spectrum.amplitude;
@@ -195,6 +208,17 @@ void add_frequencies(Job& job, const Geometry& geometry, const Spectrum& spectru
               radians ? static_cast<const void*>(spectrum.radians.data()) : spectrum.turns.data(),
               problem.window.pairs * sizeof(uint64_t));
   std::copy_n(geometry.axis_of_pair.begin(), problem.window.pairs, job.frequencies.axis_of_pair);
+
+  Positions& positions = problem.positions;
+  require(!geometry.needs_positions || positions.given.dtype != ROPEKIT_NO_DTYPE,
+          "an axial rope needs positions, with a row for each of its ", geometry.axis_count,
+          " axes: a token's index does not say where it lies on the grid");
+  // A shift has deltas in place of positions.
+  if (angles.max_length == 0 || job.stages.data_is_paged) return;
+  const bool implied = positions.given.data == nullptr && positions.plain;
+  positions.max_length = angles.max_length;
+  positions.plain = false;
+  if (implied) check_implied_positions(draft);
 }
 
 }  // namespace ropekit::core

@@ -12,7 +12,8 @@ Indices per_sequence(const ropekit_tensor& tensor) {
 
 void add_boundaries(Draft& draft, const ropekit_tensor& cu_seqlens) {
   draft.accesses.reads(cu_seqlens, "cu_seqlens", kIndexTypes);
-  require(draft.layout.packed(), "cu_seqlens needs layout thd, but q has 4 dimensions");
+  require(draft.layout.packed(), "cu_seqlens needs layout thd or htd, but the layout is ",
+          draft.layout.name());
   require(cu_seqlens.ndim == 1 && cu_seqlens.shape[0] >= 1 && cu_seqlens.shape[0] <= kMaxTokens,
           "cu_seqlens must have shape [batch + 1], but has ", shape_of(cu_seqlens));
   Positions& positions = draft.job.problem.positions;

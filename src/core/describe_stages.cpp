@@ -14,23 +14,29 @@ void add_weight(Draft& draft, OperandIndex index, const ropekit_tensor& weight, 
   Operand& operand = draft.job.problem.operands[index];
   const int64_t size = operand.head_size;
   const int64_t heads = operand.heads;
-  const bool per_head = weight.ndim == 1 && weight.shape[0] == size;
+  const bool shared = weight.ndim == 1 && weight.shape[0] == size;
   const bool flat = weight.ndim == 1 && weight.shape[0] == heads * size;
   const bool shaped = weight.ndim == 2 && weight.shape[0] == heads && weight.shape[1] == size;
-  require(per_head || flat || shaped, name, " must have shape [", size,
-          "] to normalise each head, or [", heads * size, "] to normalise across heads, but has ",
-          shape_of(weight));
+  require(shared || flat || shaped, name, " must have shape [", size, "], [", heads * size,
+          "] or [", heads, ", ", size, "], but has ", shape_of(weight));
+  require(!shaped || settings.over != ROPEKIT_OVER_DEFAULT, name, " has shape ", shape_of(weight),
+          ", so over must be named: \"head\" normalises each head, as Cohere does, and \"heads\" ",
+          "all of a token's heads together, as OLMo 2 does");
 
   const int64_t channel = stride_of(weight, weight.ndim - 1);
-  const bool across = !per_head && heads > 1;
+  const bool per_head = !shared && heads > 1;
+  const bool across =
+      heads > 1 &&
+      (settings.over == ROPEKIT_OVER_DEFAULT ? per_head : settings.over == ROPEKIT_OVER_HEADS);
   draft.job.stages.norms[index] = {
       .weight = weight.data,
-      .head = !across  ? 0
-              : shaped ? weight.strides[0]
-                       : size * channel,
+      .head = !per_head ? 0
+              : shaped  ? weight.strides[0]
+                        : size * channel,
       .channel = channel,
       .dtype = weight.dtype,
       .across_heads = across,
+      .weight_per_head = per_head,
       .weight_offset = settings.weight_offset,
       .eps = settings.eps,
       .inverse_count = 1 / static_cast<double>(across ? heads * size : size)};
@@ -58,7 +64,9 @@ void add_values(Draft& draft, const ropekit_store& store) {
   draft.accesses.reads(store.v, "v", kDataTypes);
   require_type(store.v.dtype == problem.dtype, "v must have the type of q, ",
                dtype_name(problem.dtype), ", but got ", dtype_name(store.v.dtype));
-  problem.operands[kV] = draft.layout.operand(store.v, "v");
+  check_tensor(store.v_cache, "v_cache", kCacheTypes, store.v.device);
+  paged_heads(store.v_cache, "v_cache");
+  problem.operands[kV] = draft.layout.with_head_size(store.v_cache.shape[3]).operand(store.v, "v");
   add_cache(draft, kV, store.v_cache, "v_cache", store.v_scale, "v_scale");
   require(store.v_cache.shape[0] == store.k_cache.shape[0] &&
               store.v_cache.shape[1] == store.k_cache.shape[1],
@@ -98,6 +106,8 @@ void add_norm(Draft& draft, const ropekit_norm& norm, bool has_k) {
           norm.eps);
   require(std::isfinite(norm.weight_offset), "weight_offset must be finite, but got ",
           norm.weight_offset);
+  require(norm.over >= ROPEKIT_OVER_DEFAULT && norm.over <= ROPEKIT_OVER_HEADS,
+          "over must be a ropekit_norm_over, but got ", norm.over);
   add_weight(draft, kQ, norm.q_weight, "q_weight", norm);
   if (has_k) add_weight(draft, kK, norm.k_weight, "k_weight", norm);
   draft.job.problem.fused = true;

@@ -20,7 +20,7 @@ void add_positions(Draft& draft, const ropekit_call& call, int axis_count, const
 ropekit_window window_of(Draft& draft, const Angles& angles);
 void add_window(Problem& problem, const ropekit_window& window, bool adjoint);
 void add_tables(Draft& draft, const ropekit_tables& tables, const ropekit_window& window);
-void add_frequencies(Job& job, const Geometry& geometry, const Spectrum& spectrum);
+void add_frequencies(Draft& draft, const Angles& angles);
 
 // describe_stages.cpp
 void add_norm(Draft& draft, const ropekit_norm& norm, bool has_k);

@@ -9,10 +9,15 @@ namespace ropekit::core {
 
 // The message is the parts, streamed. It names the argument, the rule and the value received.
 template <class... Parts>
-[[noreturn, gnu::cold, gnu::noinline]] void fail(ropekit_status status, Parts... parts) {
+Error error(ropekit_status status, const Parts&... parts) {
   std::ostringstream message;
   (message << ... << parts);
-  throw Error(status, message.str());
+  return {status, message.str()};
+}
+
+template <class... Parts>
+[[noreturn, gnu::cold, gnu::noinline]] void fail(ropekit_status status, Parts... parts) {
+  throw error(status, parts...);
 }
 
 template <class... Parts>

@@ -3,10 +3,20 @@
 
 #include <cstdint>
 
+#include "ropekit/error.hpp"
+
 namespace ropekit::core {
 
 struct Fault {
-  enum class Kind : int32_t { none, position, infinite_position, slot, boundary };
+  enum class Kind : int32_t {
+    none,
+    position,
+    infinite_position,
+    short_seq_len,
+    slot,
+    two_deltas,
+    boundary
+  };
 
   Kind kind = Kind::none;
   int64_t where = 0;  // the token's number in memory order, or the index into cu_seqlens
@@ -14,6 +24,7 @@ struct Fault {
   int64_t limit = 0;
 };
 
-[[noreturn]] void raise(const Fault& fault, const char* prefix = "");
+Error error_for(const Fault& fault);
+[[noreturn]] inline void raise(const Fault& fault) { throw error_for(fault); }
 
 }  // namespace ropekit::core

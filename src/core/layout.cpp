@@ -6,13 +6,17 @@
 
 namespace ropekit::core {
 
-Layout Layout::of_data(int32_t layout, const ropekit_tensor& q) {
+Layout Layout::of_data(int32_t layout, const ropekit_tensor& q, int64_t head_size) {
   struct Dims {
     const char* name;
     int batch, sequence, head;
   };
-  static constexpr std::array<Dims, 4> kDims{
-      {{"bshd", 0, 1, 2}, {"sbhd", 1, 0, 2}, {"bhsd", 0, 2, 1}, {"thd", -1, 0, 1}}};
+  static constexpr std::array<Dims, 6> kDims{{{"bshd", 0, 1, 2},
+                                              {"sbhd", 1, 0, 2},
+                                              {"bhsd", 0, 2, 1},
+                                              {"thd", -1, 0, 1},
+                                              {"bsd", 0, 1, -1},
+                                              {"htd", -1, 1, 0}}};
 
   require(q.ndim == 3 || q.ndim == 4, "q must have 3 or 4 dimensions, but has shape ", shape_of(q));
   if (layout == ROPEKIT_NO_LAYOUT) {
@@ -20,7 +24,7 @@ Layout Layout::of_data(int32_t layout, const ropekit_tensor& q) {
             "guess would be silent; q has shape ", shape_of(q));
     layout = ROPEKIT_THD;
   }
-  require(layout >= ROPEKIT_BSHD && layout <= ROPEKIT_THD,
+  require(layout >= ROPEKIT_BSHD && layout <= ROPEKIT_HTD,
           "layout must be a ropekit_layout, but got ", layout);
   const Dims& dims = kDims[layout - ROPEKIT_BSHD];
 
@@ -29,8 +33,9 @@ Layout Layout::of_data(int32_t layout, const ropekit_tensor& q) {
   result.batch_dim_ = dims.batch;
   result.sequence_dim_ = dims.sequence;
   result.head_dim_ = dims.head;
-  require(q.ndim == result.token_dims() + 2, "layout ", dims.name, " needs ",
-          result.token_dims() + 2, " dimensions, but q has shape ", shape_of(q));
+  result.head_size_ = head_size;
+  require(q.ndim == result.data_dims(), "layout ", dims.name, " needs ", result.data_dims(),
+          " dimensions, but q has shape ", shape_of(q));
   result.batch_ = result.packed() ? 1 : q.shape[dims.batch];
   result.length_ = q.shape[dims.sequence];
   result.check_token_count("q");
@@ -52,6 +57,12 @@ Layout Layout::of_indices(const ropekit_tensor& tensor, const char* name, int fi
   return result;
 }
 
+Layout Layout::with_head_size(int64_t head_size) const {
+  Layout result = *this;
+  result.head_size_ = head_size;
+  return result;
+}
+
 void Layout::check_token_count(const char* name) const {
   require(batch_ <= kMaxTokens && length_ <= kMaxTokens && batch_ * length_ <= kMaxTokens, name,
           " must have at most ", kMaxTokens, " tokens, but has ", batch_, " x ", length_);
@@ -63,12 +74,19 @@ Tokens Layout::tokens() const {
 }
 
 Operand Layout::operand(const ropekit_tensor& data, const char* name) const {
-  require(data.ndim == token_dims() + 2 && data.shape[sequence_dim_] == length_ &&
+  require(data.ndim == data_dims() && data.shape[sequence_dim_] == length_ &&
               (packed() || data.shape[batch_dim_] == batch_),
           name, " must have the tokens of q (layout ", name_, ", batch ", batch_, ", length ",
           length_, "), but has shape ", shape_of(data));
-  const int64_t head_count = data.shape[head_dim_];
-  const int64_t head_size = data.shape[data.ndim - 1];
+  const int64_t channels = data.shape[data.ndim - 1];
+  const bool is_cut = joins_heads() && head_size_ > 0;
+  require(!is_cut || channels % head_size_ == 0, "in layout bsd, the last dimension of ", name,
+          " must be a multiple of the head size, ", head_size_, ", but it has shape ",
+          shape_of(data));
+  const int64_t head_size = is_cut ? head_size_ : channels;
+  const int64_t head_count = is_cut          ? channels / head_size
+                             : joins_heads() ? 1
+                                             : data.shape[head_dim_];
   require(head_count <= kMaxHeads && head_size <= kMaxHeadSize, name, " must have at most ",
           kMaxHeads, " heads of ", kMaxHeadSize, " channels, but has ", head_count, " of ",
           head_size);
@@ -78,8 +96,10 @@ Operand Layout::operand(const ropekit_tensor& data, const char* name) const {
 }
 
 Heads Layout::heads(const ropekit_tensor& data) const {
+  const int64_t channel = stride_of(data, data.ndim - 1);
+  const bool is_cut = joins_heads() && head_size_ < data.shape[data.ndim - 1];
   return {data.data, ordered(stride_of(data, batch_dim_), stride_of(data, sequence_dim_)),
-          stride_of(data, head_dim_), stride_of(data, data.ndim - 1)};
+          is_cut ? head_size_ * channel : stride_of(data, head_dim_), channel};
 }
 
 TokenStrides Layout::per_token(const ropekit_tensor& tensor, const char* name, Broadcast broadcast,

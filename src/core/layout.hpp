@@ -8,11 +8,15 @@ namespace ropekit::core {
 
 class Layout {
  public:
-  // That of data such as q.
-  static Layout of_data(int32_t layout, const ropekit_tensor& q);
+  // That of data such as q. Layout bsd is cut into heads of `head_size`, or for 0 is one head.
+  static Layout of_data(int32_t layout, const ropekit_tensor& q, int64_t head_size = 0);
   // That of a call with no q, whose tokens are the dimensions of `tensor` from `first_dim` on.
   static Layout of_indices(const ropekit_tensor& tensor, const char* name, int first_dim);
 
+  [[nodiscard]] Layout with_head_size(int64_t head_size) const;
+
+  [[nodiscard]] const char* name() const { return name_; }
+  [[nodiscard]] bool joins_heads() const { return head_dim_ < 0; }
   [[nodiscard]] int64_t batch() const { return batch_; }
   [[nodiscard]] int64_t length() const { return length_; }
   [[nodiscard]] bool packed() const { return batch_dim_ < 0; }
@@ -32,11 +36,13 @@ class Layout {
 
  private:
   void check_token_count(const char* name) const;
+  [[nodiscard]] int data_dims() const { return token_dims() + (joins_heads() ? 1 : 2); }
 
   const char* name_ = "thd";
   int batch_dim_ = -1;
   int sequence_dim_ = 0;
   int head_dim_ = 1;
+  int64_t head_size_ = 0;
   int64_t batch_ = 1;
   int64_t length_ = 0;
   bool batch_is_inner_ = false;

@@ -128,6 +128,11 @@ ROPEKIT_INLINE void check_finite(const Positions& positions, uint32_t number, Pl
     if (position * 0 != 0) {
       report(Fault{Fault::Kind::infinite_position, number, bit_cast<int64_t>(position), 0});
       place.fate = Fate::pass;
+    } else if (positions.max_length != 0 &&
+               position + 1 > static_cast<double>(positions.max_length)) {
+      report(Fault{Fault::Kind::short_seq_len, number, bit_cast<int64_t>(position),
+                   positions.max_length});
+      place.fate = Fate::pass;
     }
   }
 }
@@ -165,7 +170,9 @@ ROPEKIT_INLINE Place find_position(const Problem& problem, uint32_t number, cons
     if (positions.boundaries.data != nullptr) lookup::find_sequence(problem, number, place);
     if (place.fate != Fate::rotate) return place;
     if (positions.offsets.data != nullptr) lookup::add_offsets(positions, place);
-    if (positions.fractional) lookup::check_finite(positions, number, place, report);
+    if (positions.fractional || positions.max_length != 0) {
+      lookup::check_finite(positions, number, place, report);
+    }
   }
   if (problem.source != Source::frequencies) {
     lookup::find_row(problem, number, 0, place, report);

@@ -83,6 +83,7 @@ struct Positions {
   Indices offsets;     // per token beside `given`, else per sequence
   Indices boundaries;  // cu_seqlens
   uint32_t sequence_count;
+  int64_t max_length;  // positions lie below this, or the frequencies are wrong; 0 for no limit
 };
 
 struct Window {
@@ -137,6 +138,7 @@ struct Norm {
   int64_t channel;
   int32_t dtype;
   bool across_heads;
+  bool weight_per_head;
   double weight_offset;
   double eps;
   double inverse_count;  // of the values under one root

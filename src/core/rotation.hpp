@@ -24,8 +24,9 @@ Spectrum make_spectrum(std::span<const double> radians, double amplitude);
 
 struct Geometry {
   int64_t head_dim = 0;
-  ropekit_window window{};  // as complete_window returns it
-  int axis_count = 0;       // the highest axis plus one; 0 for a RoPE that was given no axes
+  ropekit_window window{};       // as complete_window returns it
+  bool needs_positions = false;  // an axial RoPE: the index of a token is no place on a grid
+  int axis_count = 0;            // the highest axis plus one; 0 for a RoPE that was given no axes
   std::array<uint8_t, kMaxPairs> axis_of_pair{};
 };
 

@@ -1,8 +1,10 @@
 #include "cpu/backend.hpp"
 
 #include <algorithm>
+#include <vector>
 
 #include "core/pairs.hpp"
+#include "core/slot_set.hpp"
 #include "core/tensors.hpp"
 #include "cpu/isa.hpp"
 #include "cpu/kernels.hpp"
@@ -35,7 +37,7 @@ uint32_t check_indices(const core::Job& job) {
     }
   }
   if (problem.source != core::Source::frequencies || positions.fractional ||
-      job.stages.slots.data != nullptr) {
+      positions.max_length != 0 || job.stages.slots.data != nullptr) {
     for (uint32_t i = 0; i < tokens; ++i) core::locate(problem, &job.stages, i, raise);
   }
   return tokens;
@@ -54,7 +56,7 @@ template <class Real>
 void sum_weight_grad(const core::Job& job, const core::NormBackward& backward, uint32_t index) {
   const core::Operand& operand = job.problem.operands[index];
   const auto& target = backward.operands[index];
-  const uint32_t heads = job.stages.norms[index].across_heads ? 1 : operand.heads;
+  const uint32_t heads = job.stages.norms[index].weight_per_head ? 1 : operand.heads;
   const Real* columns = static_cast<const Real*>(backward.workspace) + target.first_column;
   for (int64_t weight = 0; weight < target.grad_count; ++weight) {
     double sum = 0;
@@ -91,6 +93,18 @@ void rotate(const core::Job& job) {
   for_ranges(job.parallel_for, tokens, data_bytes(job.problem), [&](int64_t begin, int64_t end) {
     kernels.rotate(job, static_cast<uint32_t>(begin), static_cast<uint32_t>(end));
   });
+}
+
+void shift(core::Job& job) {
+  const uint32_t tokens = check_indices(job);
+  std::vector<uint64_t> workspace(core::SlotSet::words_for(tokens), core::SlotSet::kEmpty);
+  const core::SlotSet set(workspace.data(), tokens);
+  for (uint32_t number = 0; number < tokens; ++number) {
+    set.insert(job.problem, job.stages, number,
+               [](const core::Fault& fault) { core::raise(fault); });
+  }
+  job.stages.slots = set.distinct_slots(job.problem.tokens);
+  rotate(job);
 }
 
 void write_tables(const core::Job& job, const core::TableOutput& output) {

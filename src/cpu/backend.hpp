@@ -6,6 +6,7 @@
 namespace ropekit::cpu {
 
 void rotate(const core::Job& job);
+void shift(core::Job& job);
 void write_tables(const core::Job& job, const core::TableOutput& output);
 void norm_backward(const core::Job& job, const core::NormBackward& backward);
 

@@ -14,20 +14,25 @@ namespace {
 
 }  // namespace
 
-Launcher::Launcher(int32_t device, void* stream) : device_(device), stream_(stream) { refuse(); }
+ContextGuard::ContextGuard(int32_t) { refuse(); }
+ContextGuard::~ContextGuard() {}
+
+Launcher::Launcher(int32_t device, void* stream) : context_(device), stream_(stream) {}
 Launcher::~Launcher() {}
 const DeviceTraits& Launcher::traits() const { refuse(); }
 FaultRecord* Launcher::faults() const { refuse(); }
+void Launcher::raise_earlier_fault() const { refuse(); }
 void Launcher::start(const void*, const LaunchShape&, const void*) const { refuse(); }
 
 void rotate_plain(const core::Job&) { refuse(); }
 void rotate_fused(const core::Job&) { refuse(); }
+void shift(core::Job&, void*) { refuse(); }
 void write_tables(const core::Job&, const core::TableOutput&) { refuse(); }
 void norm_backward(const core::Job&, const core::NormBackward&) { refuse(); }
 
 int device_count() { return 0; }
 const char* architectures() { return ""; }
-bool has_unannounced_fault(int32_t) { return false; }
+void preload(int32_t) { refuse(); }
 void wait_for(int32_t device) { raise_recorded_fault(device); }
 void raise_recorded_fault(int32_t device) {
   if (device >= 0) refuse();

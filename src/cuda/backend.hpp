@@ -7,6 +7,7 @@ namespace ropekit::cuda {
 
 void rotate_plain(const core::Job& job);
 void rotate_fused(const core::Job& job);
+void shift(core::Job& job, void* workspace);  // a null workspace is allocated
 void write_tables(const core::Job& job, const core::TableOutput& output);
 void norm_backward(const core::Job& job, const core::NormBackward& backward);
 

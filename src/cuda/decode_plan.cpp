@@ -117,7 +117,7 @@ class Packer {
 
     DecodeCall::OperandStages& stages = call_.stages[index];
     if (const core::Norm& norm = job_.stages.norms[index]; norm.weight != nullptr) {
-      require(norm.dtype == problem_.dtype && !norm.across_heads);
+      require(norm.dtype == problem_.dtype && !norm.across_heads && !norm.weight_per_head);
       require(std::has_single_bit(problem_.window.pairs));
       stages.weight = reinterpret_cast<uintptr_t>(norm.weight);
       call_.has_norm = true;

@@ -1,56 +1,66 @@
 #include "cuda/device.hpp"
 
-#include <cuda_runtime_api.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
-#include <array>
 #include <atomic>
 #include <cstdlib>
 #include <mutex>
+#include <optional>
+#include <set>
 #include <string>
 #include <string_view>
+#include <vector>
 
-#include "core/error.hpp"
 #include "cuda/backend.hpp"
+#include "cuda/status.hpp"
 
 namespace ropekit::cuda {
+
+// What the library keeps for each context that it has run in. None of it is ever freed.
+struct ContextState {
+  uint64_t id;
+  int32_t device;
+  DeviceTraits traits;
+  bool dependent_launch;
+  FaultRecord* faults;
+  FaultRecord* faults_on_device;
+  const ContextState* next;
+};
+
 namespace {
 
-constexpr int32_t kMostDevices = 64;
+std::mutex mutex;  // for adding a context, and for taking a fault
+std::atomic<const ContextState*> contexts = nullptr;
 
-struct DeviceState {
-  std::mutex mutex;
-  std::atomic<bool> prepared = false;
-  std::atomic<bool> announced = false;
-  DeviceTraits traits{};
-  bool dependent_launch = false;
-  FaultRecord* faults = nullptr;  // mapped at the same address on the device; never freed
-};
-
-std::array<DeviceState, kMostDevices> states;
-
-void succeed(cudaError_t result, const char* action) {
-  if (result == cudaSuccess) return;
-  (void)cudaGetLastError();
-  core::fail(ROPEKIT_DEVICE_ERROR, "CUDA could not ", action, ": ", cudaGetErrorString(result));
+template <class Predicate>
+const ContextState* find_context(const Predicate& matches) {
+  const ContextState* state = contexts.load();
+  while (state != nullptr && !matches(*state)) state = state->next;
+  return state;
 }
 
-// Lets this thread allocate while a graph is being captured, as the first call of a process may.
-class RelaxedCapture {
- public:
-  RelaxedCapture() { succeed(cudaThreadExchangeStreamCaptureMode(&mode_), "start"); }
-  ~RelaxedCapture() { (void)cudaThreadExchangeStreamCaptureMode(&mode_); }
-  RelaxedCapture(const RelaxedCapture&) = delete;
-  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+// The page is the process's own, and only mapped into the context. Memory from cudaHostAlloc would
+// vanish with its context, as in cudaDeviceReset.
+void map_fault_record(ContextState& state) {
+  const auto bytes = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  void* page = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (page == MAP_FAILED) throw std::bad_alloc();  // NOLINT(performance-no-int-to-ptr)
+  state.faults = new (page) FaultRecord{};
+  void* mapped = nullptr;
+  succeed(cudaHostRegister(page, bytes, cudaHostRegisterMapped), "map the fault record");
+  succeed(cudaHostGetDevicePointer(&mapped, page, 0), "map the fault record");
+  state.faults_on_device = static_cast<FaultRecord*>(mapped);
+}
 
- private:
-  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
-};
+const ContextState& state_of(const ContextGuard& context, int32_t device) {
+  const auto is_current = [&](const ContextState& state) { return state.id == context.id(); };
+  if (const ContextState* known = find_context(is_current)) return *known;
+  const std::lock_guard lock(mutex);
+  if (const ContextState* known = find_context(is_current)) return *known;
 
-void prepare(DeviceState& state, int32_t device) {
-  const std::lock_guard lock(state.mutex);
-  if (state.prepared) return;
   const RelaxedCapture relaxed;
-  succeed(cudaSetDevice(device), "select the device");
+  ContextState state{.id = context.id(), .device = device, .next = contexts.load()};
   succeed(
       cudaDeviceGetAttribute(&state.traits.multiprocessors, cudaDevAttrMultiProcessorCount, device),
       "describe the device");
@@ -58,49 +68,71 @@ void prepare(DeviceState& state, int32_t device) {
   const char* setting = std::getenv("ROPEKIT_DEPENDENT_LAUNCH");
   state.dependent_launch =
       loaded_architecture() >= 90 && (setting == nullptr || std::string_view(setting) != "0");
-
-  void* record = nullptr;
-  succeed(cudaHostAlloc(&record, sizeof(FaultRecord), cudaHostAllocMapped | cudaHostAllocPortable),
-          "allocate the fault record");
-  state.faults = new (record) FaultRecord{};
-  state.prepared = true;
+  map_fault_record(state);
+  contexts = new ContextState(state);
+  return *contexts;
 }
 
-bool holds_fault(const DeviceState& state) {
-  return state.prepared && std::atomic_ref(state.faults->ready).load() != 0;
+const ContextState* context_with_fault(int32_t device) {
+  return find_context([&](const ContextState& state) {
+    return (device < 0 || state.device == device) && std::atomic_ref(state.faults->ready) != 0;
+  });
 }
 
-template <class Action>
-void for_used_devices(int32_t device, const Action& action) {
+// With no `status`, the fault has its own.
+void raise_and_clear(int32_t device, std::optional<ropekit_status> status) {
+  const std::lock_guard lock(mutex);
+  const ContextState* state = context_with_fault(device);
+  if (state == nullptr) return;
+  const Error error = core::error_for(state->faults->fault);
+  std::atomic_ref(state->faults->ready).store(0);
+  std::atomic_ref(state->faults->claimed).store(0);
+  core::fail(status.value_or(error.status()), "an earlier call on cuda:", state->device,
+             " failed: ", error.what(), status ? ". This call did nothing" : "");
+}
+
+void check_device_index(int32_t device) {
   core::require(device < 0 || device < device_count(),
                 "device must be below the CUDA device count, ", device_count(), ", but got ",
                 device);
-  for (int32_t index = 0; index < kMostDevices; ++index) {
-    if (device < 0 ? states[index].prepared.load() : index == device) action(index);
-  }
+}
+
+std::vector<const void*>& registered_kernels() {
+  static std::vector<const void*> kernels;
+  return kernels;
 }
 
 }  // namespace
 
-Launcher::Launcher(int32_t device, void* stream) : device_(device), stream_(stream) {
-  core::require(device >= 0 && device < kMostDevices, "a CUDA device's index must lie in [0, ",
-                kMostDevices, "), but got ", device);
-  succeed(cudaGetDevice(&previous_device_), "start");
-  try {
-    if (!states[device].prepared) prepare(states[device], device);
-    if (device != previous_device_) succeed(cudaSetDevice(device), "select the device");
-  } catch (...) {
-    if (device != previous_device_) (void)cudaSetDevice(previous_device_);
-    throw;
+Launcher::Launcher(int32_t device, void* stream)
+    : context_(device), stream_(stream), state_(&state_of(context_, device)) {}
+
+Launcher::~Launcher() {
+  if (allocation_ != nullptr) (void)cudaFreeAsync(allocation_, static_cast<cudaStream_t>(stream_));
+}
+
+const DeviceTraits& Launcher::traits() const { return state_->traits; }
+FaultRecord* Launcher::faults() const { return state_->faults_on_device; }
+
+void Launcher::raise_earlier_fault() const {
+  if (context_with_fault(state_->device) == nullptr) return;
+  cudaStreamCaptureStatus capture{};
+  succeed(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream_), &capture), "query the stream");
+  if (capture == cudaStreamCaptureStatusNone) {
+    raise_and_clear(state_->device, ROPEKIT_EARLIER_FAULT);
   }
 }
 
-Launcher::~Launcher() {
-  if (device_ != previous_device_) (void)cudaSetDevice(previous_device_);
+void* Launcher::allocate(size_t bytes) {
+  succeed(cudaMallocAsync(&allocation_, bytes, static_cast<cudaStream_t>(stream_)),
+          "allocate a workspace");
+  return allocation_;
 }
 
-const DeviceTraits& Launcher::traits() const { return states[device_].traits; }
-FaultRecord* Launcher::faults() const { return states[device_].faults; }
+void Launcher::fill_bytes(void* data, int value, size_t bytes) const {
+  succeed(cudaMemsetAsync(data, value, bytes, static_cast<cudaStream_t>(stream_)),
+          "clear the workspace");
+}
 
 void Launcher::start(const void* kernel, const LaunchShape& shape, const void* parameter) const {
   cudaLaunchAttribute early_start{};
@@ -111,7 +143,7 @@ void Launcher::start(const void* kernel, const LaunchShape& shape, const void* p
                                   .dynamicSmemBytes = shape.shared_bytes,
                                   .stream = static_cast<cudaStream_t>(stream_),
                                   .attrs = &early_start,
-                                  .numAttrs = states[device_].dependent_launch ? 1U : 0U};
+                                  .numAttrs = state_->dependent_launch ? 1U : 0U};
   void* argument = const_cast<void*>(parameter);
   succeed(cudaLaunchKernelExC(&config, kernel, &argument), "launch the kernel");
 }
@@ -125,29 +157,38 @@ int device_count() {
 
 const char* architectures() { return ROPEKIT_CUDA_ARCHITECTURES; }
 
+bool register_kernel(const void* kernel) noexcept {
+  registered_kernels().push_back(kernel);
+  return true;
+}
+
+void preload(int32_t device) {
+  check_device_index(device);
+  if (device < 0) succeed(cudaGetDevice(&device), "start");
+  const Launcher launcher(device, nullptr);
+  const RelaxedCapture relaxed;
+  cudaFuncAttributes attributes{};
+  for (const void* kernel : registered_kernels()) {
+    succeed(cudaFuncGetAttributes(&attributes, kernel), "load a kernel");
+  }
+}
+
 void raise_recorded_fault(int32_t device) {
-  for_used_devices(device, [](int32_t index) {
-    DeviceState& state = states[index];
-    const std::lock_guard lock(state.mutex);
-    if (!holds_fault(state)) return;
-    const core::Fault fault = state.faults->fault;
-    std::atomic_ref(state.faults->ready).store(0);
-    state.announced = false;
-    std::atomic_ref(state.faults->claimed).store(0);
-    core::raise(fault, ("an earlier call on cuda:" + std::to_string(index) + " failed: ").c_str());
-  });
+  check_device_index(device);
+  raise_and_clear(device, std::nullopt);
 }
 
 void wait_for(int32_t device) {
-  for_used_devices(device, [](int32_t index) {
-    const Launcher current(index, nullptr);
+  check_device_index(device);
+  std::set<int32_t> devices;
+  if (device >= 0) devices.insert(device);
+  for (const ContextState* state = contexts; device < 0 && state != nullptr; state = state->next) {
+    devices.insert(state->device);
+  }
+  for (const int32_t index : devices) {
+    const ContextGuard context(index);
     succeed(cudaDeviceSynchronize(), "finish the device's work");
-  });
-}
-
-bool has_unannounced_fault(int32_t device) {
-  if (device < 0 || device >= kMostDevices) return false;
-  return holds_fault(states[device]) && !states[device].announced.exchange(true);
+  }
 }
 
 }  // namespace ropekit::cuda

@@ -3,9 +3,11 @@
 
 namespace ropekit::cuda {
 
+void launch_fused(const core::Job& job, Queue& queue) { schedule_rotation<true>(job, queue); }
+
 void rotate_fused(const core::Job& job) {
   Queue queue(job);
-  schedule_rotation<true>(job, queue);
+  launch_fused(job, queue);
 }
 
 }  // namespace ropekit::cuda

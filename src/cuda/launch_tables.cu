@@ -1,4 +1,4 @@
-// Instantiates the table kernel, which is also the smallest one to ask what code the device loads.
+// Instantiates the small kernels. One of them also serves to ask what code the device loads.
 #include "core/error.hpp"
 #include "cuda/queue.cuh"
 
@@ -7,6 +7,14 @@ namespace ropekit::cuda {
 void write_tables(const core::Job& job, const core::TableOutput& output) {
   Queue queue(job);
   schedule_tables(job, output, queue);
+}
+
+void shift(core::Job& job, void* workspace) {
+  Queue queue(job);
+  if (!has_data(job.problem)) return;
+  const size_t bytes = core::SlotSet::words_for(job.problem.tokens.count) * sizeof(uint64_t);
+  schedule_distinct_slots(job, workspace != nullptr ? workspace : queue.allocate(bytes), queue);
+  launch_fused(job, queue);
 }
 
 int loaded_architecture() {

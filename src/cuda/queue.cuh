@@ -75,15 +75,24 @@ __global__ void __launch_bounds__(Kernel::kMostThreads, Kernel::kLeastBlocks)
   Kernel::run(parameters, block);
 }
 
+// Naming this for a kernel adds the kernel to those that `preload` loads.
+template <class Kernel>
+inline const bool kRegistered = register_kernel(reinterpret_cast<const void*>(run_kernel<Kernel>));
+
 class Queue : public Launcher {
  public:
-  explicit Queue(const core::Job& job) : Launcher(job.device.index, job.stream) {}
+  explicit Queue(const core::Job& job) : Launcher(job.device.index, job.stream) {
+    raise_earlier_fault();
+  }
 
   template <class Kernel>
   void launch(const LaunchShape& shape, const typename Kernel::Parameters& parameters) const {
     static_assert(sizeof parameters <= 4096, "CUDA's limit on parameters");
+    (void)kRegistered<Kernel>;
     start(reinterpret_cast<const void*>(run_kernel<Kernel>), shape, &parameters);
   }
 };
+
+void launch_fused(const core::Job& job, Queue& queue);
 
 }  // namespace ropekit::cuda

@@ -7,6 +7,7 @@
 #include "cuda/backward_kernels.hpp"
 #include "cuda/decode_kernel.hpp"
 #include "cuda/rotate_kernel.hpp"
+#include "cuda/slot_set_kernel.hpp"
 #include "cuda/table_kernel.hpp"
 
 namespace ropekit::cuda {
@@ -106,6 +107,18 @@ void schedule_rotation(const core::Job& job, Queue& queue) {
   });
 }
 
+// Replaces the job's slots by those without the repeats, which it leaves in `workspace`.
+template <class Queue>
+void schedule_distinct_slots(core::Job& job, void* workspace, Queue& queue) {
+  const uint32_t count = job.problem.tokens.count;
+  const core::SlotSet set(static_cast<uint64_t*>(workspace), count);
+  queue.fill_bytes(workspace, 0xff, core::SlotSet::words_for(count) * sizeof(uint64_t));
+  constexpr uint32_t kThreads = SlotSetKernel::kMostThreads;
+  queue.template launch<SlotSetKernel>({{core::ceil_div(count, kThreads)}, {kThreads}},
+                                       {job.problem, job.stages, set, queue.faults()});
+  job.stages.slots = set.distinct_slots(job.problem.tokens);
+}
+
 template <class Queue>
 void schedule_tables(const core::Job& job, const core::TableOutput& output, Queue& queue) {
   const core::Problem& problem = job.problem;
@@ -125,9 +138,9 @@ void schedule_weight_sum(const core::Job& job, const core::NormBackward& backwar
   int64_t most_weights = 0;
   for (const uint32_t index : {core::kQ, core::kK}) {
     const core::Operand& operand = job.problem.operands[index];
-    const bool across = job.stages.norms[index].across_heads;
+    const bool per_head = job.stages.norms[index].weight_per_head;
     const int64_t weights = backward.operands[index].grad_count;
-    call.operands[index] = {operand.head_size, across ? 1 : operand.heads, weights};
+    call.operands[index] = {operand.head_size, per_head ? 1 : operand.heads, weights};
     most_weights = std::max(most_weights, weights);
   }
   if (most_weights == 0) return;

@@ -10,7 +10,9 @@ namespace ropekit::frequencies {
 namespace {
 
 core::Geometry make_geometry(const Settings& settings, const std::vector<int32_t>& axes) {
-  core::Geometry geometry{.head_dim = settings.head_dim, .window = settings.window};
+  core::Geometry geometry{.head_dim = settings.head_dim,
+                          .window = settings.window,
+                          .needs_positions = settings.axial_widths.size() > 1};
   for (size_t pair = 0; pair < axes.size(); ++pair) {
     geometry.axis_of_pair.at(pair) = static_cast<uint8_t>(axes[pair]);
     geometry.axis_count = std::max(geometry.axis_count, axes[pair] + 1);
@@ -56,4 +58,9 @@ const Spectrum& ropekit_rope::spectrum_for_call(int64_t seq_len,
   if (seq_len <= short_context_length) return short_context;
   if (long_context) return *long_context;
   return scratch.emplace(frequencies::spectrum_at(settings, seq_len));
+}
+
+int64_t ropekit_rope::max_length_for_call(int64_t seq_len) const {
+  if (seq_len <= short_context_length || short_context_length == 0) return short_context_length;
+  return long_context ? 0 : seq_len;
 }

@@ -21,4 +21,6 @@ struct ropekit_rope {
   // that have to be computed for this length are written to `scratch`.
   const ropekit::core::Spectrum& spectrum_for_call(
       int64_t seq_len, std::optional<ropekit::core::Spectrum>& scratch) const;
+  // The longest sequence that has those frequencies, or 0 if all longer ones have them too.
+  [[nodiscard]] int64_t max_length_for_call(int64_t seq_len) const;
 };

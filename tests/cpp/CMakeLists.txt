@@ -35,3 +35,9 @@ endforeach()
 add_test(NAME engine.host_runner COMMAND engine_tests --gtest_filter=*HostRunner*)
 add_test(NAME engine.gpu COMMAND engine_tests --gtest_filter=*Gpu*)
 set_tests_properties(engine.gpu PROPERTIES SKIP_REGULAR_EXPRESSION "PASSED  \\] 0 tests")
+
+# Its own folder comes first in the search for headers.
+add_executable(program_of_0_1_0 release_0_1_0/program.c)
+target_include_directories(program_of_0_1_0 BEFORE PRIVATE release_0_1_0)
+target_link_libraries(program_of_0_1_0 PRIVATE ropekit ropekit_flags m)
+add_test(NAME program_of_0_1_0 COMMAND program_of_0_1_0)

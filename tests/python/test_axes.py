@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 import pytest
+import reference
 
 from ropekit import Rope
 
@@ -133,3 +134,15 @@ def test_axial_frequencies_restart_in_each_run():
 def test_bad_widths_are_refused(widths, message):
     with pytest.raises(ValueError, match=message):
         Rope.axial(widths)
+
+
+@pytest.mark.parametrize("place", [{}, {"offsets": 3}, {"cu_seqlens": np.array([0, 2])}])
+def test_an_axial_rope_needs_positions(place):
+    with pytest.raises(ValueError, match="axial rope needs positions"):
+        Rope.axial((4, 2, 2))(np.ones((2, 1, 8), "float32"), layout="thd", **place)
+
+
+def test_text_needs_none_under_a_multimodal_rope():
+    x = data(5, 2, 8)
+    found = Rope(8, axes=[0, 0, 1, 2])(x, layout="thd")
+    reference.assert_right(found.numpy(), reference.rotate_at(x.numpy(), np.arange(5)))

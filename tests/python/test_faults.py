@@ -1,7 +1,5 @@
 """Bad values in index arrays. The CPU refuses the call; a GPU records the fault and carries on."""
 
-import warnings
-
 import numpy as np
 import pytest
 import reference
@@ -9,6 +7,7 @@ from kits import Kit, noise
 from reference import assert_right, assert_same_bits, passing, rotate_at
 
 import ropekit
+from ropekit.compat import ascend
 
 X, TABLE = noise((3, 2, 8)), noise((16, 8))
 
@@ -127,15 +126,28 @@ class TestOnAGpu:
         with pytest.raises(IndexError, match="position 99 "):
             ropekit.synchronize(0)
 
-    def test_the_next_call_warns_once_and_is_right(self, kit):
+    @pytest.mark.parametrize("call", ["rotate", "shift", "tables", "muls"])
+    def test_the_next_call_raises_it_once_and_changes_nothing(self, kit, call):
+        x, index, rope = kit.put(X), kit.put([0, 1, 2]), ropekit.Rope(8)
+        run = {
+            "rotate": lambda: rope(x, positions=index, inplace=True),
+            "shift": lambda: rope.shift(x[None], index, 1),
+            "tables": lambda: rope.tables(index),
+            "muls": lambda: ascend.muls(x, 2.0, out=x),
+        }[call]
         apply_at(kit, [0, 99, 1])
         kit.module.cuda.synchronize()
-        with pytest.warns(RuntimeWarning, match=r"ropekit\.check\(\)") as caught:
-            found = apply_at(kit, [0, 1, 2])
-        assert [warning.filename for warning in caught] == [__file__]
-        assert_right(kit.get(found), reference.rotate(X, TABLE[:3], TABLE[:3]))
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")
-            apply_at(kit, [0, 1, 2])
+        with pytest.raises(IndexError, match=r"earlier call on cuda:0.*position 99 "):
+            run()
+        assert_same_bits(kit.get(x), X)
+        run()
+
+    def test_a_capture_is_never_interrupted(self, kit):
+        x, graph = kit.put(X), kit.module.cuda.CUDAGraph()
+        apply_at(kit, [0, 99, 1])
+        with kit.module.cuda.graph(graph):
+            ropekit.Rope(8)(x, layout="thd", inplace=True)
+        graph.replay()
+        assert_right(kit.get(x), rotate_at(X, [0, 1, 2]))
         with pytest.raises(IndexError, match="position 99 "):
-            ropekit.synchronize()
+            ropekit.check()

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import reference
-from kits import noise
+from kits import Kit, noise
 from reference import DTYPES, PAIRINGS, assert_right, passing, rotate_at
 
 import ropekit
@@ -20,6 +20,42 @@ def test_only_the_window_of_the_given_slots_moves(kit, dtype, delta):
     deltas[slots[slots >= 0]] = np.broadcast_to(delta, 4)[slots >= 0]
     exact = passing(rotate_at(rows, deltas, rotary_dim=32), rows, ~np.isin(np.arange(12), slots))
     assert_right(kit.get(cache).reshape(rows.shape), exact)
+
+
+@pytest.mark.parametrize("count", [2, 5000])
+@pytest.mark.parametrize("per_slot", [False, True])
+def test_a_repeated_slot_moves_once(any_kit, count, per_slot):
+    before = noise((64, 16, 1, 8))
+    slots = np.random.default_rng(0).integers(0, count // 5 + 1, count)
+    deltas = -64 - np.arange(1024) * per_slot
+    cache = any_kit.put(before)
+    delta = any_kit.put(deltas[slots]) if per_slot else -64
+    ropekit.Rope(8).shift(cache, any_kit.put(slots), delta)
+    rows = before.reshape(1024, 1, 8)
+    exact = passing(rotate_at(rows, deltas), rows, ~np.isin(np.arange(1024), slots))
+    assert_right(any_kit.get(cache).reshape(rows.shape), exact)
+
+
+def test_two_deltas_for_one_slot_are_an_error_that_leaves_its_row(kit):
+    before = noise((1, 3, 2, 8))
+    cache = kit.put(before)
+    with kit.faults(ValueError, "slot 2 has different"):
+        ropekit.Rope(8).shift(cache, kit.put([2, 0, 2, 2]), kit.put([5, 7, 5, 6]))
+    kept = [kit.device == "cpu", True, True]
+    assert_right(kit.get(cache)[0], passing(rotate_at(before[0], [7, 0, 0]), before[0], kept))
+
+
+@pytest.mark.gpu
+def test_a_captured_shift_finds_the_repeats_of_each_replay():
+    kit = Kit("torch", "cuda")
+    before = noise((1, 3, 2, 8))
+    cache, slots, graph = kit.put(before), kit.put([0, 1, 2]), kit.module.cuda.CUDAGraph()
+    with kit.module.cuda.graph(graph):
+        ropekit.Rope(8).shift(cache, slots, 3)
+    graph.replay()
+    slots.copy_(kit.put([1, 1, -1]))
+    graph.replay()
+    assert_right(kit.get(cache)[0], rotate_at(before[0], [3, 6, 3]), share=2e-6)
 
 
 @pytest.mark.parametrize("pairing", PAIRINGS)

@@ -2,7 +2,7 @@
 
 #include "api/boundary.hpp"
 #include "compat/elementwise/loops.hpp"
-#include "cuda/device.hpp"
+#include "cuda/context.hpp"
 
 namespace ropekit::compat {
 
@@ -25,7 +25,7 @@ void run_graph(const ropekit_detail_graph& graph, const ropekit_tensor* operands
                ", but a graph runs on a GPU only if nvcc compiled it, and this one was not");
   }
   // The kernel may belong to the caller's copy of the CUDA runtime, so the graph starts it itself.
-  const cuda::Launcher current_device(device.index, stream.handle);
+  const cuda::ContextGuard context(device.index);
   if (const char* failure = graph.launch(&*loops, graph.scalars, stream.handle)) {
     core::fail(ROPEKIT_DEVICE_ERROR, "an element-wise launch failed: ", failure);
   }
@@ -38,7 +38,7 @@ ropekit_status ropekit_detail_run_graph(const ropekit_detail_graph* graph,
                                         ropekit_device stream_device, void* stream) {
   namespace api = ropekit::api;
   return api::guarded([&] {
-    ropekit::compat::run_graph(api::tagged(graph, "graph"), &api::pointee(operands, "operands"),
-                               {stream_device, stream});
+    ropekit::compat::run_graph(api::read_struct(graph, "graph"),
+                               &api::pointee(operands, "operands"), {stream_device, stream});
   });
 }

@@ -73,9 +73,10 @@ class HostRunner : public Backend {
  private:
   void launch(const Arguments& arguments, HostQueue& queue) {
     const ropekit_rope* rope = arguments.rope.get();
-    const core::Angles angles = rope != nullptr
-                                    ? core::Angles{nullptr, &rope->geometry, &rope->short_context}
-                                    : core::Angles{&arguments.tables};
+    const core::Angles angles =
+        rope != nullptr ? core::Angles{nullptr, &rope->geometry, &rope->short_context,
+                                       rope->max_length_for_call(arguments.call.seq_len)}
+                        : core::Angles{&arguments.tables};
     core::Job job;
     if (arguments.entry == Entry::tables) {
       const core::TableOutput output = core::describe_table_output(
@@ -92,6 +93,11 @@ class HostRunner : public Backend {
     }
     arguments.entry == Entry::shift ? core::describe_shift(angles, arguments.shift, job)
                                     : core::describe_rotation(angles, arguments.call, job);
+    std::vector<uint64_t> own_workspace(core::SlotSet::words_for(job.problem.tokens.count));
+    if (arguments.entry == Entry::shift && cuda::has_data(job.problem)) {
+      void* given = arguments.shift.workspace;
+      queue.find_distinct_slots(job, given != nullptr ? given : own_workspace.data());
+    }
     const bool fused = job.problem.fused;
     const std::string family = fused ? "fused" : "plain";
     if (counts(job) && cuda::plan_decode(job, queue.traits())) {

@@ -62,7 +62,7 @@ bool expand(ropekit_tensor& tensor) {
 constexpr auto kRules = std::to_array<Rule>({
     {"layout", [](Arguments& a) { return set_if(a.call.q.ndim == 4, a.call.layout, 0); }},
     {"layout", [](Arguments& a) { return set_if(a.call.q.ndim == 3, a.call.layout, ROPEKIT_BSHD); }},
-    {"layout", [](Arguments& a) { return set_if(given(a.call.q), a.call.layout, 5); }},
+    {"layout", [](Arguments& a) { return set_if(given(a.call.q), a.call.layout, 7); }},
     {"flags", [](Arguments& a) { return set_if(given(a.call.q), a.call.flags, 64U); }},
     {"offsets", [](Arguments& a) { return set_if(given(a.call.q), a.call.offset, INT64_MIN); }},
     {"adjoint",
@@ -126,6 +126,13 @@ constexpr auto kRules = std::to_array<Rule>({
     {"cu_seqlens", [](Arguments& a) { return set_if(given(a.call.cu_seqlens), a.call.cu_seqlens.shape[0], 0); }},
     {"q_weight", [](Arguments& a) { return set_if(has_norm(a), a.norm.q_weight.ndim, 0); }},
     {"k_weight", [](Arguments& a) { return set_if(given(a.norm.k_weight), a.norm.k_weight.dtype, 0); }},
+    {"over", [](Arguments& a) { return set_if(has_norm(a), a.norm.over, 9); }},
+    {"over", [](Arguments& a) { return set_if(a.norm.q_weight.ndim == 2, a.norm.over, 0); }},
+    {"workspace",
+     [](Arguments& a) {
+       size_t& bytes = a.shift.workspace_bytes;
+       return set_if(bytes > 0, bytes, bytes - 1);
+     }},
     {"eps", [](Arguments& a) { return set_if(has_norm(a), a.norm.eps, -1e-6); }},
     {"weight_offset", [](Arguments& a) { return set_if(has_norm(a), a.norm.weight_offset, kNan); }},
     {"k_scale", [](Arguments& a) { return set_if(has_store(a), a.store.k_scale, 0); }},

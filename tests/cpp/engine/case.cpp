@@ -43,6 +43,7 @@ void Arguments::bind(void* base, void* stream) {
   };
   for (const auto& [name, tensor] : tensors()) relocate(tensor->data);
   relocate(gradients.workspace);
+  relocate(shift.workspace);
   call.norm = given(norm.q_weight) ? &norm : nullptr;
   call.store = given(store.k_cache) ? &store : nullptr;
   call.stream = shift.stream = stream;
@@ -52,7 +53,8 @@ ropekit_status Arguments::invoke() const {
   switch (entry) {
     case Entry::shift: return ropekit_rope_shift(rope.get(), &shift);
     case Entry::tables:
-      return ropekit_rope_tables(rope.get(), &call.positions, 0, &cos_out, &sin_out, call.stream);
+      return ropekit_rope_tables(rope.get(), &call.positions, call.seq_len, &cos_out, &sin_out,
+                                 call.stream);
     case Entry::norm_backward:
       return ropekit_norm_backward(rope.get(), rope ? nullptr : &tables, &call, &gradients);
     case Entry::rotate: break;
@@ -71,7 +73,7 @@ ropekit_tensor Case::add_dense(int32_t dtype, const Shape& shape, ropekit_device
 
 std::ostream& operator<<(std::ostream& out, const Case& test) {
   constexpr std::array kEntries{"rotate", "shift", "tables", "norm_backward"};
-  constexpr std::array kLayouts{"none", "bshd", "sbhd", "bhsd", "thd", "unknown"};
+  constexpr std::array kLayouts{"none", "bshd", "sbhd", "bhsd", "thd", "bsd", "htd", "unknown"};
   constexpr std::array kTypes{"",      "float32", "float16", "bfloat16", "float64",
                               "int32", "int64",   "e4m3",    "e5m2",     "int16"};
   Arguments arguments = test.arguments;
@@ -86,7 +88,8 @@ std::ostream& operator<<(std::ostream& out, const Case& test) {
       << arguments.tables.grid_width << ", axes " << test.axes.size() << ", amplitude "
       << test.amplitude << "\n  scales " << arguments.store.k_scale << " and "
       << arguments.store.v_scale << ", eps " << arguments.norm.eps << ", weight_offset "
-      << arguments.norm.weight_offset << '\n';
+      << arguments.norm.weight_offset << ", over " << arguments.norm.over << ", seq_len "
+      << call.seq_len << '\n';
   for (const auto& [name, tensor] : arguments.tensors()) {
     out << "  " << name << ": " << kTypes.at(tensor->dtype) << " at " << offset_of(*tensor);
     for (int dim = 0; dim < std::min(tensor->ndim, ROPEKIT_MAX_DIMS); ++dim) {

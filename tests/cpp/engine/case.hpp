@@ -22,6 +22,7 @@ struct Dims {
   static Dims of(int32_t layout) {
     if (layout == ROPEKIT_BSHD) return {0, 1, 2};
     if (layout == ROPEKIT_SBHD) return {1, 0, 2};
+    if (layout == ROPEKIT_HTD) return {-1, 1, 0};
     return layout == ROPEKIT_BHSD ? Dims{0, 2, 1} : Dims{-1, 0, 1};
   }
   [[nodiscard]] bool packed() const { return batch < 0; }
@@ -56,6 +57,7 @@ struct Case {
   std::vector<double> frequencies;
   std::vector<int32_t> axes;
   double amplitude = 1;
+  int64_t max_length = 0;  // of a sequence with those frequencies; 0 for any
 
   // A case that breaks a rule must be refused with this status, and with these words.
   ropekit_status refusal = ROPEKIT_OK;

@@ -87,6 +87,8 @@ std::string Expectation::complaint(const Outcome& outcome, Memory after) const {
   }
   const ropekit_gradients& gradients = test_.arguments.gradients;
   excuse(reinterpret_cast<intptr_t>(gradients.workspace), gradients.workspace_bytes);
+  const ropekit_shift& shift = test_.arguments.shift;
+  excuse(reinterpret_cast<intptr_t>(shift.workspace), shift.workspace_bytes);
   const int64_t changed = first_difference(after, untouched_);
   return changed < 0 ? "" : locate(changed) + " must be untouched, or an exact copy, but is not";
 }

@@ -93,6 +93,8 @@ class HostQueue {
   [[nodiscard]] const cuda::DeviceTraits& traits() const { return traits_; }
   cuda::FaultRecord* faults() { return &faults_; }
 
+  static void fill_bytes(void* data, int value, size_t bytes) { std::memset(data, value, bytes); }
+
   template <class Kernel>
   void launch(const cuda::LaunchShape& shape, const typename Kernel::Parameters& parameters) const {
     using Registers = typename Kernel::Registers;
@@ -108,6 +110,7 @@ class HostQueue {
   // Each family of kernels is instantiated in a file of its own.
   void rotate_plain(const core::Job& job);
   void rotate_fused(const core::Job& job);
+  void find_distinct_slots(core::Job& job, void* workspace);
   void write_tables(const core::Job& job, const core::TableOutput& output);
   void norm_backward(const core::Job& job, const core::NormBackward& backward);
 

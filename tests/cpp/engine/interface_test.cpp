@@ -70,6 +70,17 @@ TEST_F(Interface, ALaterVersionsStructWorksUnlessItSetsANewField) {
   expect_near(data, kAtPositionOne);
 }
 
+// 0.1.0's ropekit_norm ended before `over`, so whatever lies there is not the caller's.
+TEST_F(Interface, AnEarlierVersionsStructWorksAndNothingPastItIsRead) {
+  data.fill(2);
+  const ropekit_norm norm{.struct_size = offsetof(ropekit_norm, over),
+                          .q_weight = Tensor(kInput.data(), DType::float32, {4}),
+                          .over = 99};
+  call.norm = &norm;
+  EXPECT_EQ(ropekit_rope_apply(rope.handle(), &call), ROPEKIT_OK);
+  expect_near(data, kAtPositionOne);
+}
+
 TEST_F(Interface, NullArgumentsAreRefusedByName) {
   const ropekit_gradients gradients{.struct_size = sizeof gradients};
   EXPECT_TRUE(refused(ropekit_apply(nullptr, &call), "tables must not be null"));

@@ -31,7 +31,7 @@ class Generator : TensorDrawer {
     const int64_t grain_bytes = is_decode_step_ ? 16 : random_.pick({16, 16, 8, 1});
     grain_ = std::max<int64_t>(grain_bytes / bytes_of(dtype_), 1);
     call_.layout = on_tokens ? random_.pick({ROPEKIT_BSHD, ROPEKIT_SBHD, ROPEKIT_BHSD, ROPEKIT_THD,
-                                             ROPEKIT_THD, ROPEKIT_NO_LAYOUT})
+                                             ROPEKIT_THD, ROPEKIT_HTD, ROPEKIT_NO_LAYOUT})
                              : random_.pick({ROPEKIT_BSHD, ROPEKIT_THD});
     dims_ = Dims::of(call_.layout);
 
@@ -165,7 +165,16 @@ class Generator : TensorDrawer {
                                .factor = 4,
                                .original_max_position_embeddings = 4096,
                                .attention_factor = 1.3};
-    if (random_.percent(40)) {
+    const ropekit_scaling dynamic{.struct_size = sizeof dynamic,
+                                  .rope_type = ROPEKIT_SCALING_DYNAMIC,
+                                  .factor = 2,
+                                  .max_position_embeddings = random_.pick({40, 1 << 17, 1 << 30})};
+    if (pairs > 1 && q_.count > 0 && random_.percent(12)) {
+      settings.scaling = &dynamic;
+      test_.max_length = is(Entry::shift) ? 0 : dynamic.max_position_embeddings;
+      call_.seq_len = arguments_.shift.seq_len =
+          random_.between(1, dynamic.max_position_embeddings);
+    } else if (random_.percent(40)) {
       for (double& frequency : frequencies) frequency = random_.real(0, 1);
       settings.inv_freq = frequencies.data();
       settings.inv_freq_count = pairs;
@@ -311,12 +320,14 @@ class Generator : TensorDrawer {
     ropekit_norm& norm = arguments_.norm;
     norm.eps = random_.pick({1e-6, 0.25});
     norm.weight_offset = random_.pick({0.0, 0.0, 1.0});
-    const bool usually_across = unusually(45);
+    if (random_.percent(40)) norm.over = unusually(45) ? ROPEKIT_OVER_HEADS : ROPEKIT_OVER_HEAD;
+    const bool usually_per_head = unusually(45);
     const auto weight = [&](HeadShape heads) {
-      const bool across = usually_across != unusually(15);
-      const Shape shape = !across               ? Shape{heads.size}
-                          : random_.percent(70) ? Shape{heads.count * heads.size}
-                                                : Shape{heads.count, heads.size};
+      const bool per_head = usually_per_head != unusually(15);
+      const bool flat = norm.over == ROPEKIT_OVER_DEFAULT || random_.percent(30);
+      const Shape shape = !per_head ? Shape{heads.size}
+                          : flat    ? Shape{heads.count * heads.size}
+                                    : Shape{heads.count, heads.size};
       return filled(maybe_expanded(place(is_decode_step_ ? dtype_ : data_type(), shape)),
                     0.4 - norm.weight_offset, 1.6 - norm.weight_offset);
     };
@@ -425,13 +436,16 @@ class Generator : TensorDrawer {
     add(call_.k, arguments_.norm.k_weight, gradients.k_out_grad, gradients.k_grad,
         gradients.k_weight_grad);
 
-    // The workspace's size depends on the device, so it must not use up this case's draws.
-    Random junk(random_.bits());
     detail::throw_if_failed(ropekit_norm_backward_workspace(&call_, &gradients.workspace_bytes));
+    gradients.workspace = place_workspace(gradients.workspace_bytes);
+  }
+
+  // Its size depends on the device, so it must not use up this case's draws.
+  void* place_workspace(size_t bytes) {
+    Random junk(random_.bits());
     ropekit_tensor workspace{};
-    set_offset(workspace,
-               test_.memory.reserve(static_cast<int64_t>(gradients.workspace_bytes), 16, junk));
-    gradients.workspace = workspace.data;
+    set_offset(workspace, test_.memory.reserve(static_cast<int64_t>(bytes), 16, junk));
+    return workspace.data;
   }
 
   void draw_shift() {
@@ -444,6 +458,20 @@ class Generator : TensorDrawer {
       shift.deltas = integers(index_type(), shape_of(shift.slots), -most, most);
     }
     if (random_.percent(70)) shift.delta = random_.between(-most, most);
+    const int64_t count = element_count(shift.slots);
+    const bool conflicts = faulty(15);
+    for (int64_t repeats = random_.percent(50) ? count / 2 : 0; repeats > 0; --repeats) {
+      const Index from = nth_index(shift.slots, random_.between(0, count - 1));
+      const Index to = nth_index(shift.slots, random_.between(0, count - 1));
+      test_.memory.set(shift.slots, to, test_.memory.get(shift.slots, from));
+      if (given(shift.deltas) && !conflicts) {
+        test_.memory.set(shift.deltas, to, test_.memory.get(shift.deltas, from));
+      }
+    }
+    if (random_.percent(70)) {
+      detail::throw_if_failed(ropekit_rope_shift_workspace(&shift, &shift.workspace_bytes));
+      shift.workspace = place_workspace(shift.workspace_bytes);
+    }
   }
 
   void draw_table_output() {

@@ -1,6 +1,8 @@
 // The operation as the documentation defines it, one element at a time. It reads only the C ABI's
 // description of a call, and shares no code with the library.
+#include <map>
 #include <optional>
+#include <set>
 
 #include "engine/reference_rotation.hpp"
 
@@ -18,6 +20,10 @@ class Reference : ReferenceRotation {
     const int64_t batch = dims_.packed() ? 1 : model.shape[dims_.batch];
     const int64_t length = model.shape[dims_.step];
     if (!boundaries_are_sound(length)) return allow_any_results();
+    for (int64_t number = 0; is(Entry::shift) && number < batch * length; ++number) {
+      const Token token{number / length, number % length};
+      deltas_of_slot_[per_token(model, token)].insert(position(token, 0));
+    }
     for (int64_t b = 0; b < batch; ++b) {
       for (int64_t s = 0; s < length; ++s) {
         const Token token{b, s, b, s};
@@ -30,13 +36,18 @@ class Reference : ReferenceRotation {
  private:
   // ---- The norm ----
 
-  [[nodiscard]] bool spans_heads(const Operand& operand) const {
+  [[nodiscard]] bool has_weight_per_head(const Operand& operand) const {
     return operand.weight.ndim == 2 || operand.weight.shape[0] != operand.in.shape[dims_.channel()];
+  }
+
+  [[nodiscard]] bool spans_heads(const Operand& operand) const {
+    const auto over = arguments_.norm.over;
+    return over == ROPEKIT_OVER_DEFAULT ? has_weight_per_head(operand) : over == ROPEKIT_OVER_HEADS;
   }
 
   // In row-major order.
   [[nodiscard]] int64_t weight_number(const Operand& operand, int64_t head, int64_t channel) const {
-    return (spans_heads(operand) ? head * operand.in.shape[dims_.channel()] : 0) + channel;
+    return (has_weight_per_head(operand) ? head * operand.in.shape[dims_.channel()] : 0) + channel;
   }
 
   [[nodiscard]] double weight(const Operand& operand, int64_t head, int64_t channel) const {
@@ -194,6 +205,10 @@ class Reference : ReferenceRotation {
     const double number = per_token(arguments_.shift.slots, token);
     const std::optional<Index> slot = number < 0 ? std::nullopt : find_slot(number, keys);
     if (!slot) return;
+    if (deltas_of_slot_[number].size() > 1) {
+      return expected_.may_report(ROPEKIT_INVALID_VALUE, "slot " + text_of(number) + " ");
+    }
+    if (!shifted_.insert(number).second) return;
     const std::vector<Pair> pairs = pairs_of(token);
     const int64_t size = keys.shape[3];
     for (int64_t head = 0; head < keys.shape[2]; ++head) {
@@ -220,6 +235,8 @@ class Reference : ReferenceRotation {
   }
 
   std::array<Row, 2> weight_grads_;
+  std::map<double, std::set<double>> deltas_of_slot_;
+  std::set<double> shifted_;
 };
 
 }  // namespace
@@ -232,6 +249,7 @@ Expectation expect(const Case& test) {
     expected.may_report(test.refusal, test.refusal_words);
     // The case may also hold a position past its tables, which the host can find first.
     if (!test.arguments.rope) expected.may_report(ROPEKIT_OUT_OF_RANGE, "position");
+    if (test.max_length > 0) expected.may_report(ROPEKIT_INVALID_VALUE, "seq_len");
   }
   return expected;
 }

@@ -121,6 +121,7 @@ class ReferenceRotation {
   // Malformed boundaries leave the results unspecified, but nothing else may be written.
   void allow_any_results() {
     expected_.may_report(ROPEKIT_OUT_OF_RANGE, "");
+    expected_.may_report(ROPEKIT_INVALID_VALUE, "seq_len");
     std::vector<ropekit_tensor> written{arguments_.store.k_cache, arguments_.store.v_cache};
     for (const Operand& operand : operands_) {
       written.insert(written.end(), {operand.out, operand.weight_grad});
@@ -177,8 +178,13 @@ class ReferenceRotation {
     for (int64_t axis = 0; axis <= highest; ++axis) {
       const double at = position(token, axis);
       if (arguments_.rope) {
-        if (std::isfinite(at)) continue;
-        expected_.may_report(ROPEKIT_OUT_OF_RANGE, "finite");
+        if (!std::isfinite(at)) {
+          expected_.may_report(ROPEKIT_OUT_OF_RANGE, "finite");
+        } else if (test_.max_length > 0 && at + 1 > static_cast<double>(test_.max_length)) {
+          expected_.may_report(ROPEKIT_INVALID_VALUE, "seq_len");
+        } else {
+          continue;
+        }
       } else {
         const ropekit_tensor& table = first_table(axis);
         if (at >= 0 && at < static_cast<double>(table.shape[table.ndim - 2])) continue;
