@@ -1,3 +1,5 @@
+import json
+import shlex
 from pathlib import Path
 
 import pytest
@@ -52,3 +54,21 @@ def kit(device):
 def any_kit(request):
     yield Kit(*request.param.split("-"))
     ropekit.synchronize()
+
+
+@pytest.fixture
+def command_line(tmp_path, monkeypatch, capsys):
+    """Runs `ropekit LINE` in an empty folder, and gives its status and what it printed."""
+    from ropekit._cli import main
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(line):
+        status = main(shlex.split(line))
+        output, message = capsys.readouterr()
+        if status == 2:
+            assert not output and message.count("\n") == 1
+            return status, message
+        return status, json.loads(output) if "--json" in line else output
+
+    return run

@@ -1,6 +1,5 @@
 import json
 import re
-import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -25,19 +24,9 @@ PORTING_PAGE = Path(__file__).parents[2] / "docs" / "porting.md"
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def run(command_line):
     Path("config.json").write_text(json.dumps(LLAMA))
-
-    def run(line):
-        status = main(shlex.split(line))
-        output, message = capsys.readouterr()
-        if status == 2:
-            assert not output and message.count("\n") == 1
-            return status, message
-        return status, json.loads(output) if "--json" in line else output
-
-    return run
+    return command_line
 
 
 def save_pair(port):
@@ -148,8 +137,9 @@ def test_diagnose_asks_for_the_head_size_of_rows_that_hold_several_heads(run):
     for name, values in zip("ab", Port().tensors(), strict=True):
         np.save(name, values.reshape(64, -1).astype(np.float32))
         np.save(f"one_{name}", values[:, 0].astype(np.float32))
-    assert "give --head-dim" in run("diagnose a.npy b.npy")[1]
-    assert "give --head-dim" not in run("diagnose one_a.npy one_b.npy")[1]
+    status, message = run("diagnose a.npy b.npy")
+    assert status == 2 and "give --head-dim" in message
+    assert run("diagnose one_a.npy one_b.npy")[0] == 0
 
 
 def test_diagnose_takes_the_pairing_of_an_unknown_model(run):
@@ -172,7 +162,7 @@ def test_diagnose_takes_the_pairing_of_an_unknown_model(run):
 def test_positions_are_read_as_numpy_and_spreadsheets_save_them(run, text):
     np.save("q.npy", np.tile(np.float64([1, 0]), (3, 1, 1)))
     Path("positions.txt").write_text(text, "utf-8")
-    assert run("apply q.npy --positions positions.txt -o out.npy")[0] == 0
+    assert run("apply q.npy --head-dim 2 --positions positions.txt -o out.npy")[0] == 0
     np.testing.assert_allclose(np.load("out.npy")[:, 0, 1], np.sin([1000, 0, 7]), atol=1e-12)
 
 
@@ -188,7 +178,7 @@ def test_positions_are_read_as_numpy_and_spreadsheets_save_them(run, text):
 def test_bad_positions_are_named(run, text, words):
     np.save("q.npy", np.ones((2, 1, 2)))
     Path("positions.txt").write_text(text)
-    assert words in run("apply q.npy --positions positions.txt -o out.npy")[1]
+    assert words in run("apply q.npy --head-dim 2 --positions positions.txt -o out.npy")[1]
 
 
 @pytest.mark.filterwarnings("error")

@@ -2,30 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
-import os
 import sys
 from collections.abc import Sequence
 
 from ropekit._cli.arguments import parser
-from ropekit._cli.report import BAD_INPUT, printable
+from ropekit._cli.report import BAD_INPUT, printable, printing_to
+
+_INTERRUPTED = 130  # as a shell reports SIGINT
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser().parse_args(argv)
-    command = importlib.import_module(f"{__name__}.{arguments.command}")
     try:
-        report = command.run(arguments)
-        report.print(as_json=arguments.json)
+        report = importlib.import_module(f"{__name__}.{arguments.command}").run(arguments)
+        if sys.stdout is not None:
+            with printing_to(sys.stdout):
+                report.print(as_json=arguments.json)
         return int(report.status)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
     except KeyboardInterrupt:
-        return 130
-    except (OSError, ValueError, TypeError, IndexError, RuntimeError, MemoryError) as error:
-        message = str(error)
+        return _INTERRUPTED
+    except Exception as error:  # Python's own status for it is 1, which would mean a mismatch
+        message = "out of memory" if isinstance(error, MemoryError) else str(error) or repr(error)
         if isinstance(error, OSError) and error.filename:
             message = f"{error.filename}: {error.strerror}"
-        print(f"ropekit {arguments.command}: {printable(message)}", file=sys.stderr)
+        if sys.stderr is not None:
+            with contextlib.suppress(OSError), printing_to(sys.stderr):
+                print(f"ropekit {arguments.command}: {printable(message)}", file=sys.stderr)
         return BAD_INPUT

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,6 @@ from ropekit._cli import dump, inputs, reading, writing
 from ropekit._cli.report import Report, working
 from ropekit._diagnosis.numbers import Array
 from ropekit._diagnosis.result import window_of
-from ropekit._diagnosis.sample import View
 
 
 def run(arguments: Namespace) -> Report:
@@ -25,40 +25,46 @@ def run(arguments: Namespace) -> Report:
     outputs = _outputs(arguments, files)
     keywords = _rope_keywords(arguments)
     model = inputs.model_of(arguments, **keywords)
-    views = {name: _view(file, arguments, model) for name, file in files.items()}
+    tensors = {name: file.load() for name, file in files.items()}
+
+    def as_bshd(name: str, tensor: Array) -> Array:
+        head_dim = inputs.head_dim_of(files[name], arguments, model)
+        inputs.refuse_ambiguous_shape(files[name], arguments, head_dim)
+        return inputs.as_bshd(tensor, files[name].path, arguments.layout, head_dim)
+
+    views = {name: as_bshd(name, tensor) for name, tensor in tensors.items()}
     if views["q"].shape[:2] != views.get("k", views["q"]).shape[:2]:
         raise ValueError(
             f"{files['k'].path} has the shape {list(files['k'].shape)}, but needs the "
             f"{views['q'].shape[1]} tokens and the batch of {files['q'].path}"
         )
     rope = model or ropekit.Rope(keywords.pop("head_dim", views["q"].shape[3]), **keywords)
-    positions = _positions(arguments, rope, views["q"])
-    seq_len = arguments.seq_len or max(int(positions.max()) + 1, 1)
+    positions = _positions(arguments, rope, views["q"].shape[:2])
+    seq_len = arguments.seq_len or max(math.ceil(positions.max()) + 1, 1)
 
     with working("Rotating"):
-        tensors = {name: file.load() for name, file in files.items()}
-        inputs_bshd = {name: _as_bshd(tensors[name], views[name]) for name in files}
+        # A file's header may leave its values at an address that the engine refuses.
+        views = {name: np.require(x, requirements="A") for name, x in views.items()}
         if arguments.dump:
-            _make_dump(rope, inputs_bshd, positions, seq_len).write(arguments.dump)
+            _make_dump(rope, views, positions, seq_len).write(arguments.dump)
         else:
-            results = {name: np.empty_like(tensor) for name, tensor in tensors.items()}
-            for name, x in inputs_bshd.items():
-                out = _as_bshd(results[name], views[name])
+            results = {name: np.empty(x.shape, x.dtype) for name, x in tensors.items()}
+            for name, x in views.items():
+                out = as_bshd(name, results[name])
                 rope(x, layout="bshd", positions=positions, seq_len=seq_len, out=out)
-            with writing.staged(arguments.output.parent) as scratch:
-                writing.save(scratch / arguments.output.name, results)
+            writing.write({arguments.output: writing.encode(arguments.output.suffix, results)})
 
     span = positions.min().item(), positions.max().item()
     report = Report(
         {"written": list(map(str, outputs)), "rope": repr(rope), "position_range": span}
     )
     report.say(f"Wrote {arguments.dump or arguments.output}", "bold green")
-    rows = [[name, f"{file.dtype.name} {list(file.shape)}"] for name, file in files.items()]
+    rows = [[name, f"{x.dtype.name} {list(x.shape)}"] for name, x in tensors.items()]
     report.table([*rows, ["positions", f"{span[0]} to {span[1]}"], ["rope", repr(rope)]])
     return report
 
 
-def _outputs(arguments: Namespace, files: dict[str, reading.Stored]) -> list[Path]:
+def _outputs(arguments: Namespace, files: dict[str, reading.TensorFile]) -> list[Path]:
     if arguments.dump and "k" not in files:
         raise ValueError("--dump needs both Q and K")
     outputs = (
@@ -74,12 +80,12 @@ def _outputs(arguments: Namespace, files: dict[str, reading.Stored]) -> list[Pat
         )
     if outputs[0].suffix.lower() in reading.PICKLES:
         raise ValueError(f"{outputs[0]} names a pickle, which is never written; use .safetensors")
-    others = [
-        reading.split_name(x)[0]
-        for x in (arguments.config, arguments.positions)
-        if x and len(x) < 256
-    ]
-    writing.refuse_to_replace([*(file.path for file in files.values()), *others], outputs)
+    writing.check_outputs(inputs.files_named(arguments), outputs)
+    if arguments.dump and not arguments.force and (kept := dump.foreign_files(arguments.dump)):
+        raise ValueError(
+            f"{arguments.dump} holds {', '.join(kept)}, which may be a port's and would be lost; "
+            "choose another folder, or give --force"
+        )
     return outputs
 
 
@@ -97,26 +103,19 @@ def _rope_keywords(arguments: Namespace) -> dict[str, Any]:
     return keywords
 
 
-def _view(file: reading.Stored, arguments: Namespace, model: ropekit.Rope | None) -> View:
-    if len(file.shape) == 4 and arguments.layout is None:
+def _positions(arguments: Namespace, rope: ropekit.Rope, shape: tuple[int, ...]) -> Array:
+    source, axes = arguments.positions or "0", max(rope.axes or [0]) + 1
+    values = inputs.positions_of(source, shape[1])
+    positions = inputs.spread_positions(values, source, arguments.layout, shape, axes)
+    frequencies = rope.frequencies()
+    is_axial = (
+        axes > 1 and (frequencies == frequencies.max()).sum() > 1
+    )  # they restart on each axis
+    if is_axial and len(positions) == 1:
         raise ValueError(
-            f"{file.path} has four axes, so give --layout: a wrong guess would be silent"
+            f"this RoPE is for a grid of tokens, so give --positions of [{axes}, {shape[1]}]"
         )
-    return inputs.view_of(file, arguments.layout, inputs.head_dim_of(file, arguments, model))
-
-
-def _as_bshd(tensor: Array, view: View) -> Array:
-    strides = [stride * tensor.itemsize for stride in view.strides]
-    return np.ndarray(
-        view.shape, tensor.dtype, tensor.ravel(order="K").view(np.uint8), strides=strides
-    )
-
-
-def _positions(arguments: Namespace, rope: ropekit.Rope, view: View) -> Array:
-    source = arguments.positions or "0"
-    axes = (max(rope.axes) + 1,) if rope.axes else ()
-    values = inputs.positions_of(source, view.shape[1])
-    return inputs.spread_positions(values, source, arguments.layout, (*axes, *view.shape[:2]))
+    return positions if rope.axes else positions[0]
 
 
 def _make_dump(
@@ -134,6 +133,7 @@ def _make_dump(
     cos, sin = (dump.per_channel(table, window) for table in tables)
     normed = {name: x[0].astype(settings.dtype) for name, x in tensors.items()}
     roped = {
-        name: ropekit.apply(x, cos=cos, sin=sin, **window.keywords()) for name, x in normed.items()
+        name: ropekit.apply(x, cos=cos, sin=sin, layout="thd", **window.keywords())
+        for name, x in normed.items()
     }
     return dump.Dump(settings, normed, roped, cos, sin)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import argparse
 import math
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
 import ropekit
-from ropekit._cli.choices import DTYPES, LAYOUTS, PAIRINGS
+from ropekit._cli.choices import DTYPES, FILE_LAYOUTS, LAYOUTS, PAIRINGS
 
 _FILES = "Tensors are .npy, .npz or .safetensors files (FILE:NAME picks one), or raw bytes."
 _STATUS = "Exit status: 0 for a pass or an explanation, 1 for a mismatch or none, 2 for bad input."
@@ -45,6 +46,18 @@ def _device(text: str) -> str:
     return text
 
 
+class _Parser(argparse.ArgumentParser):
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """argparse takes a value such as -1,32,128 for a flag, unless "=" joins it to its own."""
+        words: list[str] = []
+        for word in sys.argv[1:] if args is None else args:
+            if words[-1:] in (["--shape"], ["--positions"]) and re.match(r"-[0-9]", word):
+                words[-1] += f"={word}"
+            else:
+                words.append(word)
+        return super().parse_known_args(words, namespace)
+
+
 def _command(commands: Any, name: str, summary: str, example: str, details: str = "") -> Any:
     command = commands.add_parser(
         name,
@@ -60,12 +73,12 @@ def _command(commands: Any, name: str, summary: str, example: str, details: str 
 
 def _tensor_flags(command: Any) -> None:
     add = command.add_argument
-    add("--layout", choices=LAYOUTS, help="the order of the axes (default: thd)")
+    add("--layout", choices=FILE_LAYOUTS, help="the order of the axes (default: thd)")
     add("--shape", type=_shape, help="of raw files, such as 64,-1,128")
     add(
         "--dtype",
         choices=DTYPES,
-        help="of raw files (default: bfloat16), or of bits saved as integers",
+        help="of raw files (default: bfloat16, if --shape has no -1), or of integers' bits",
     )
     add("--head-dim", type=_count, help="the head size, which also splits [tokens, hidden] input")
     add(
@@ -97,7 +110,7 @@ def _device_flag(command: Any) -> None:
 
 
 def parser() -> argparse.ArgumentParser:
-    root = argparse.ArgumentParser(
+    root = _Parser(
         prog="ropekit",
         description="Check a port's RoPE, and explain why it differs.",
         epilog=_STATUS,
@@ -158,6 +171,9 @@ def parser() -> argparse.ArgumentParser:
     )
     target.add_argument(
         "--dump", type=Path, metavar="DIR", help="write a bfloat16 dump for `check`"
+    )
+    apply.add_argument(
+        "--force", action="store_true", help="let --dump replace files that it did not write"
     )
     _tensor_flags(apply)
     _window_flags(apply)

@@ -70,10 +70,10 @@ def _measure(device: Device, tokens: int, dtype: str, threads: int) -> dict[str,
     q, k = (device.put(part.copy()) for part in np.split(values, [_Q_HEADS], axis=1))
 
     def rotate() -> None:
-        rope(q, k, offsets=1000, inplace=True)
+        rope(q, k, layout="thd", offsets=1000, inplace=True)
 
     rotate()
-    expected = rope(row[:, _Q_HEADS:].astype(np.float64), offsets=999 + tokens)
+    expected = rope(row[:, _Q_HEADS:].astype(np.float64), layout="thd", offsets=999 + tokens)
     if not relative_error(device.get(k[-1:]), expected) < 1e-2:
         raise RuntimeError(f"the {dtype} result on {device.name} differs from the float64 one")
     with _copier(device, values.view(np.uint8).ravel(), threads) as copy:

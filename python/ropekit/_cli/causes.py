@@ -15,7 +15,7 @@ from ropekit._cli.report import Report
 from ropekit._cli.settings_table import settings_table
 from ropekit._diagnosis.numbers import Array, relative_error, runs
 from ropekit._diagnosis.result import REVERSED, Diagnosis, Finding, differences, spell
-from ropekit._diagnosis.sample import Source, View
+from ropekit._diagnosis.sample import Source
 from ropekit._diagnosis.search import diagnose
 
 _Trial = tuple[float, str, str]  # error, kind, message
@@ -69,7 +69,7 @@ def _list_causes(report: Report, tensors_of: dict[Finding, list[str]]) -> None:
 
 
 def _diagnose(before: Array, after: Array) -> Diagnosis:
-    return diagnose(Source(View.of(before[None]), View.of(after[None])))
+    return diagnose(Source(before[None], after[None]))
 
 
 def _diagnose_together(dump: Dump, name: str, explained: str) -> Diagnosis | None:
@@ -125,7 +125,7 @@ class _Trials:
     ) -> float:
         x, y = (tensor[self.few] for tensor in pair or (self.normed, self.roped))
         keywords = replace(self.window, pairing=pairing or self.window.pairing).keywords()
-        return relative_error(ropekit.apply(x, cos=cos, sin=sin, **keywords), y)
+        return relative_error(ropekit.apply(x, cos=cos, sin=sin, layout="thd", **keywords), y)
 
     def of_tables(self) -> Iterator[_Trial]:
         unchanged = relative_error(self.normed[self.few], self.roped[self.few])

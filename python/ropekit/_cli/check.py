@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 import ropekit
-from ropekit._cli import plots
+from ropekit._cli import plots, writing
 from ropekit._cli.devices import Device
-from ropekit._cli.dump import Dump, Settings
+from ropekit._cli.dump import FILES, Dump, Settings
 from ropekit._cli.inputs import given
 from ropekit._cli.report import MISMATCH, PASSED, Report, working
 from ropekit._diagnosis.numbers import Array, relative_error
@@ -25,7 +25,7 @@ def run(arguments: Namespace) -> Report:
     with working("Checking the dump"):
         dump = Dump.read(arguments.folder, settings)
         q, k, cos, sin = map(device.put, (*dump.normed.values(), dump.cos, dump.sin))
-        rotated = ropekit.apply(q, k, cos=cos, sin=sin, **window.keywords())
+        rotated = ropekit.apply(q, k, cos=cos, sin=sin, layout="thd", **window.keywords())
         ours = dict(zip("qk", map(device.get, rotated), strict=True))
         results = {
             name: _compare(ours[name], dump.roped[name], arguments.tolerance) for name in "qk"
@@ -53,6 +53,7 @@ def run(arguments: Namespace) -> Report:
         with working("Looking for the cause"):
             add_causes(report, dump, {name: ours[name] for name in failed}, arguments.tolerance)
     if arguments.plot:
+        writing.check_outputs([arguments.folder / name for name in FILES], [arguments.plot])
         plots.errors(arguments.plot, {name: _errors(ours[name], dump.roped[name]) for name in "qk"})
     return report
 

@@ -2,4 +2,5 @@
 
 PAIRINGS = ("half", "interleaved", "interleaved_to_half")
 LAYOUTS = ("thd", "htd", "bshd", "bhsd", "sbhd")
+FILE_LAYOUTS = (*LAYOUTS, "bsd")  # a dump always has an axis for the heads
 DTYPES = ("bfloat16", "float16", "float32", "float64")

@@ -6,7 +6,7 @@ from argparse import Namespace
 from dataclasses import asdict
 
 import ropekit
-from ropekit._cli import inputs, plots, reading
+from ropekit._cli import inputs, plots, reading, writing
 from ropekit._cli.report import MISMATCH, PASSED, Report, working
 from ropekit._cli.settings_table import settings_table
 from ropekit._diagnosis.result import Diagnosis, differences, settings_of, spell
@@ -25,13 +25,8 @@ def run(arguments: Namespace) -> Report:
     source = _source(files, arguments, model)
     with working("Measuring the angles"):
         found = diagnose(source, model)
-    is_unsplit = len(files[0].shape) == 2 and arguments.head_dim is None and model is None
-    if is_unsplit and _may_be_several_heads(found):
-        found.note(
-            "assumed_head_dim",
-            f"Each row was taken for one head of {files[0].shape[1]}. "
-            "If it holds several, give --head-dim.",
-        )
+    if arguments.head_dim is None and model is None and len(files[0].shape) == 2:
+        _refuse_rows_of_several_heads(found, files[0])
 
     report = Report(asdict(found), PASSED if found.explained else MISMATCH)
     if not found.explained:
@@ -61,17 +56,19 @@ def run(arguments: Namespace) -> Report:
         expected = settings_of(model, head_dim, max((found.first_position or 0) + span, 1))
         _compare(report, found, expected)
     if arguments.plot:
+        writing.check_outputs(inputs.files_named(arguments), [arguments.plot])
         plots.frequencies(arguments.plot, found, expected)
     return report
 
 
 def _source(
-    files: list[reading.Stored], arguments: Namespace, model: ropekit.Rope | None
+    files: list[reading.TensorFile], arguments: Namespace, model: ropekit.Rope | None
 ) -> Source:
     before, after = (
-        inputs.view_of(f, arguments.layout, inputs.head_dim_of(f, arguments, model)) for f in files
+        inputs.as_bshd(f.load(), f.path, arguments.layout, inputs.head_dim_of(f, arguments, model))
+        for f in files
     )
-    if before.shape not in (after.shape, after.transposed().shape):
+    if before.shape not in (after.shape, after.swapaxes(1, 2).shape):
         raise ValueError(
             f"{files[1].path} has the shape {list(files[1].shape)}, "
             f"but should have {list(files[0].shape)} like {files[0].path}"
@@ -84,13 +81,20 @@ def _source(
     return Source(
         before,
         after,
-        inputs.spread_positions(values, arguments.positions, arguments.layout, before.shape[:2]),
+        inputs.spread_positions(values, arguments.positions, arguments.layout, before.shape[:2], 1)[
+            0
+        ],
     )
 
 
-def _may_be_several_heads(found: Diagnosis) -> bool:
-    """Heads that lie side by side look like blocks of one head, whose frequencies repeat."""
-    return not found.explained or found.blocks != 1 or found.has("per_pair_frequencies")
+def _refuse_rows_of_several_heads(found: Diagnosis, file: reading.TensorFile) -> None:
+    """Each row was taken for one head. Only one formula for all of its pairs bears that out."""
+    is_one_head = found.explained and found.blocks == 1 and found.theta is not None
+    if not is_one_head and not found.has("no_rotation"):
+        raise ValueError(
+            f"{file.path} has the shape {list(file.shape)}, and a row may hold several heads; "
+            "give --head-dim"
+        )
 
 
 def _compare(report: Report, found: Diagnosis, expected: Diagnosis) -> None:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
+import os
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +19,8 @@ from ropekit._diagnosis.numbers import Array
 from ropekit._diagnosis.windows import Window
 
 _NOTE = "ropekit.json"
+_DIGESTS = "sha256"  # the key in the note that tells which files ropekit wrote
+_HASHED_BYTES = 1 << 20  # at a time
 FILES = ("q_normed.bin", "q_roped.bin", "k_normed.bin", "k_roped.bin", "cos.bin", "sin.bin", _NOTE)
 
 
@@ -35,8 +40,8 @@ class Settings:
         if not path.exists():
             return cls(**flags)
         try:
-            noted = cls(**json.loads(path.read_bytes()))
-        except (ValueError, TypeError, RecursionError) as error:
+            noted = cls(**{key: x for key, x in _read_note(folder).items() if key != _DIGESTS})
+        except TypeError as error:
             raise ValueError(f"{path} is not a dump's settings: {error}") from None
         choices = {"pairing": PAIRINGS, "layout": LAYOUTS, "dtype": DTYPES}
         for key, value in asdict(noted).items():
@@ -104,10 +109,53 @@ class Dump:
             self.cos,
             self.sin,
         )
-        with writing.staged(folder) as scratch:
-            for name, tensor in zip(FILES, tensors, strict=False):
-                writing.save(scratch / name, {name: tensor})
-            (scratch / _NOTE).write_text(json.dumps(asdict(self.settings), indent=2) + "\n")
+        files = {
+            folder / name: writing.encode(".bin", {name: tensor})
+            for name, tensor in zip(FILES, tensors, strict=False)
+        }
+        digests = {path.name: _digest(contents) for path, contents in files.items()}
+        note = json.dumps(asdict(self.settings) | {_DIGESTS: digests}, indent=2) + "\n"
+        writing.write(files | {folder / _NOTE: [note.encode()]})
+
+
+def _read_note(folder: Path) -> dict[str, Any]:
+    try:
+        note = json.loads((folder / _NOTE).read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{folder / _NOTE} is not a dump's settings: {error}") from None
+    if not isinstance(note, dict):
+        raise ValueError(f"{folder / _NOTE} is not a dump's settings: it holds no JSON object")
+    return note
+
+
+def _digest(pieces: Iterable[bytes | memoryview]) -> str:
+    digest = hashlib.sha256()
+    for piece in pieces:
+        digest.update(piece)
+    return digest.hexdigest()
+
+
+def is_ropekits(path: Path) -> bool:
+    """Whether a dump's file is still the one that `apply --dump` wrote.
+
+    A right port may write the very same bytes. The note is written last, so its file is newer.
+    """
+    try:
+        noted = _read_note(path.parent)[_DIGESTS]
+        if path.name == _NOTE:
+            return True
+        if path.stat().st_mtime_ns > path.with_name(_NOTE).stat().st_mtime_ns or not path.is_file():
+            return False
+        with path.open("rb") as stream:
+            return bool(noted[path.name] == _digest(iter(lambda: stream.read(_HASHED_BYTES), b"")))
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+
+
+def foreign_files(folder: Path) -> list[str]:
+    """The files that a new dump would replace, and that ropekit is not known to have written."""
+    paths = (Path(os.path.realpath(folder), name) for name in FILES)
+    return [path.name for path in paths if os.path.lexists(path) and not is_ropekits(path)]
 
 
 def _twins(first: Path, second: Path, shape: tuple[int, ...], dtype: str) -> tuple[Array, Array]:

@@ -7,8 +7,8 @@ from argparse import Namespace
 from collections import Counter
 from typing import Any
 
-from ropekit._cli import plots
-from ropekit._cli.inputs import given
+from ropekit._cli import plots, writing
+from ropekit._cli.inputs import files_named, given
 from ropekit._cli.report import Report
 from ropekit._diagnosis.numbers import runs
 from ropekit._diagnosis.result import spell
@@ -47,6 +47,7 @@ def run(arguments: Namespace) -> Report:
         report.say()
         report.say(f"Keys that this model type does not read: {', '.join(model['ignored_keys'])}")
     if arguments.plot:
+        writing.check_outputs(files_named(arguments), [arguments.plot])
         plots.wavelengths(arguments.plot, wavelengths)
     return report
 

@@ -60,7 +60,9 @@ def _error(dump: Dump, settings: Settings, per_pair: bool, tokens: slice) -> flo
         width = window.pairs if per_pair else window.width
         cos, sin = reread(dump.cos, -1, width), reread(dump.sin, -1, width)
         q, k = map(heads, dump.normed.values())
-        ours = ropekit.apply(q, k, cos=cos[tokens], sin=sin[tokens], **window.keywords())
+        ours = ropekit.apply(
+            q, k, cos=cos[tokens], sin=sin[tokens], layout="thd", **window.keywords()
+        )
     except ValueError:  # the sizes don't fit together
         return np.inf
     theirs = map(heads, dump.roped.values())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import io
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,8 +31,9 @@ def _panels(path: Path, count: int) -> Iterator[Any]:
         raise ValueError("--plot needs matplotlib: pip install 'ropekit[plot]'") from None
     figure = figures.Figure(figsize=(8, 2 + 2 * count), dpi=110, layout="constrained")
     yield figure.subplots(count, sharex=True, squeeze=False)[:, 0]
-    with writing.staged(path.parent) as scratch:
-        figure.savefig(scratch / path.name)
+    picture = io.BytesIO()
+    figure.savefig(picture, format=path.suffix[1:].lower())
+    writing.write({path: [picture.getvalue()]})
 
 
 def errors(path: Path, tensors: Mapping[str, Array]) -> None:

@@ -1,14 +1,14 @@
-"""Tensors in files. All four formats hold plain values behind a header, so one reader serves.
-
-It seeks and reads where a memory map would be usual: mapped pages count as used memory, and an
-archive's member can't be mapped.
-"""
+"""Tensors in files. All four formats hold plain values behind a header, so one reader serves."""
 
 from __future__ import annotations
 
 import json
 import math
+import mmap
+import os
 import re
+import shutil
+import tempfile
 import tokenize
 import zipfile
 import zlib
@@ -19,13 +19,13 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+import safetensors
 
 from ropekit._cli.choices import DTYPES
 from ropekit._diagnosis.numbers import Array
 
-_BLOCK_VALUES = 1 << 14
-_LONGEST_HEADER = 100_000_000  # the limit of the safetensors format
-_SAFETENSORS_TYPES = {
+_MAX_HEADER_BYTES = 100_000_000  # the limit of the safetensors format
+SAFETENSORS_TYPES = {
     "BF16": "bfloat16",
     **{
         f"{kind[0].upper()}{bits}": f"{kind}{bits}"
@@ -35,48 +35,41 @@ _SAFETENSORS_TYPES = {
 }
 FORMATS = (".npy", ".npz", ".safetensors")
 PICKLES = (".pt", ".pth", ".pkl")
+# The middle half of real values spans 2 to 4 powers of two. float16 has three more bits of mantissa
+# than bfloat16, so read as bfloat16 it spans eight times as many.
+_MAX_BFLOAT16_OCTAVES = 9
+_PROBED_VALUES = 4096
 
 
 @dataclass(frozen=True)
-class Stored:
+class TensorFile:
     path: Path
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     start: int = 0  # the byte at which the values begin
     fortran_order: bool = False
     member: str | None = None  # of an archive
+    bits_of: str | None = None  # the floating-point type whose bits the stored integers are
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @property
-    def strides(self) -> tuple[int, ...]:
-        """In values."""
-        axes = range(len(self.shape))
-        return tuple(
-            math.prod(self.shape[:a] if self.fortran_order else self.shape[a + 1 :]) for a in axes
-        )
-
     def load(self) -> Array:
+        """The values, mapped into memory and read-only."""
         with _opened(self.path, self.member) as stream:
-            stream.seek(self.start)
-            values = np.frombuffer(stream.read(self.size * self.dtype.itemsize), self.dtype)
-        values = values.astype(self.dtype.name, copy=False)  # the native byte order
-        return values.reshape(self.shape, order="F" if self.fortran_order else "C")
-
-    def take(self, indices: Array) -> Array:
-        """The values at flat indices, in float64, from one forward pass over the file."""
-        order = np.argsort(indices, axis=None, kind="stable")
-        wanted, values = indices.ravel()[order], np.empty(indices.size)
-        cuts = np.flatnonzero(np.diff(wanted // _BLOCK_VALUES)) + 1
-        with _opened(self.path, self.member) as stream, np.errstate(invalid="ignore"):
-            for places, group in zip(np.split(order, cuts), np.split(wanted, cuts), strict=True):
-                first, count = int(group[0]), int(group[-1] - group[0]) + 1
-                stream.seek(self.start + first * self.dtype.itemsize)
-                block = np.frombuffer(stream.read(count * self.dtype.itemsize), self.dtype)
-                values[places] = block[group - first]
-        return values.reshape(indices.shape)
+            if self.member is None:
+                data = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+            else:
+                with tempfile.TemporaryFile() as copy:  # a member may be compressed
+                    shutil.copyfileobj(stream, copy)
+                    copy.flush()
+                    data = mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ)
+        order: Any = "F" if self.fortran_order else "C"
+        values: Array = np.ndarray(self.shape, self.dtype, data, self.start, order=order)
+        if not self.dtype.isnative:
+            values = values.astype(self.dtype.newbyteorder("="))
+        return values.view(self.bits_of) if self.bits_of else values
 
 
 @contextmanager
@@ -101,27 +94,24 @@ def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
 def split_name(argument: str) -> tuple[Path, str | None]:
     """FILE:NAME, where both may hold colons."""
     match = re.fullmatch(r"(.*?\.(?:npz|safetensors)):(.*)", argument, re.IGNORECASE | re.DOTALL)
-    if match and not Path(argument).exists():
+    if match and not os.path.exists(argument):
         return Path(match[1]), match[2]
     return Path(argument), None
 
 
-def find(argument: str, shape: tuple[int, ...] | None, dtype: str | None) -> Stored:
+def find(argument: str, shape: tuple[int, ...] | None, dtype: str | None) -> TensorFile:
     """``shape`` and ``dtype`` describe a raw file."""
     path, name = split_name(argument)
     size, suffix = path.stat().st_size, path.suffix.lower()
-    if path.is_dir():
-        raise ValueError(f"{path} is a folder, but a tensor file is needed")
+    if not path.is_file():
+        kind = "a folder" if path.is_dir() else "a pipe or a device"
+        raise ValueError(f"{path} is {kind}, but a tensor file is needed")
     if suffix in PICKLES:
         raise ValueError(
             f"{path} is a pickle, which is never opened; save it as .safetensors or .npy"
         )
     if suffix not in FORMATS:
-        if shape is None:
-            raise ValueError(
-                f"{path} is not .npy, .npz or .safetensors; for raw bytes give --shape"
-            )
-        return raw(path, shape, dtype or "bfloat16")
+        return _find_raw(path, shape, dtype)
     if size == 0:
         raise ValueError(
             f"{path} is empty, but needs a header of at least 8 bytes and then its values"
@@ -135,7 +125,7 @@ def find(argument: str, shape: tuple[int, ...] | None, dtype: str | None) -> Sto
             members = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
         info = members[_choose(path, name, members)]
         stored, size = _in_npy(path, info.filename), info.file_size
-    if stored.size <= 0:
+    if min(stored.shape, default=1) <= 0:
         raise ValueError(f"{path} holds no values: its shape is {list(stored.shape)}")
     _require_size(
         path,
@@ -143,31 +133,57 @@ def find(argument: str, shape: tuple[int, ...] | None, dtype: str | None) -> Sto
         stored.start + stored.size * stored.dtype.itemsize,
         f"{list(stored.shape)} values",
     )
+    if suffix == ".safetensors":
+        _check_offsets(path)
     return stored
 
 
-def find_floats(argument: str, shape: tuple[int, ...] | None, dtype: str | None) -> Stored:
+def find_floats(argument: str, shape: tuple[int, ...] | None, dtype: str | None) -> TensorFile:
     stored = find(argument, shape, dtype)
     if stored.dtype.name in DTYPES:
         return stored
     # NumPy saves bfloat16 as two nameless bytes, and people save its bits as integers.
     dtype = dtype or ("bfloat16" if stored.dtype.str[1:] == "V2" else None)
     if dtype and stored.dtype.kind in "iuV" and stored.dtype.itemsize == np.dtype(dtype).itemsize:
-        return replace(stored, dtype=np.dtype(dtype))
+        return replace(stored, bits_of=dtype)
     raise ValueError(
         f"{stored.path} holds {stored.dtype.name}, but floating-point values are needed; "
         "if these are their bits, name their type with --dtype"
     )
 
 
-def raw(path: Path, shape: tuple[int, ...], dtype: str) -> Stored:
+def _find_raw(path: Path, shape: tuple[int, ...] | None, dtype: str | None) -> TensorFile:
+    with path.open("rb") as stream:
+        if stream.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX:
+            raise ValueError(f"{path} starts with NumPy's header, so its name must end in .npy")
+    if shape is None:
+        raise ValueError(f"{path} is not .npy, .npz or .safetensors; for raw bytes give --shape")
+    if dtype is None and -1 in shape:
+        raise ValueError(f"{path} is raw bytes, so the -1 in --shape depends on --dtype; give it")
+    found = raw(path, shape, dtype or "bfloat16")
+    if dtype is None and _octaves_spanned(found.load().reshape(-1)) > _MAX_BFLOAT16_OCTAVES:
+        raise ValueError(
+            f"{path} looks like float16, but raw files are bfloat16 by default; give --dtype"
+        )
+    return found
+
+
+def _octaves_spanned(values: Array) -> float:
+    """The interquartile range of the exponents of some nonzero values."""
+    with np.errstate(all="ignore"):
+        exponents = np.log2(np.abs(values[-_PROBED_VALUES:].astype(np.float64)))
+    exponents = exponents[np.isfinite(exponents)]
+    return float(np.ptp(np.quantile(exponents, [0.25, 0.75]))) if len(exponents) else 0
+
+
+def raw(path: Path, shape: tuple[int, ...], dtype: str) -> TensorFile:
     """The file's size settles a length of -1."""
     size, unit = path.stat().st_size, abs(math.prod(shape)) * np.dtype(dtype).itemsize
     what = f"{dtype} [{', '.join('n' if length < 0 else str(length) for length in shape)}]"
     if size == 0 or size % unit or (-1 not in shape and size != unit):
         rule = f"a positive multiple of {unit}" if -1 in shape else unit
         raise ValueError(f"{path} has {size} bytes, but {what} needs {rule}")
-    return Stored(path, tuple(size // unit if n < 0 else n for n in shape), np.dtype(dtype))
+    return TensorFile(path, tuple(size // unit if n < 0 else n for n in shape), np.dtype(dtype))
 
 
 def _require_size(path: Path, size: int, needed: int, what: str) -> None:
@@ -185,7 +201,7 @@ def _choose(path: Path, name: str | None, names: Collection[str]) -> str:
     raise ValueError(f"{path} {problem}; write {path}:NAME with one of: {listed}")
 
 
-def _in_npy(path: Path, member: str | None) -> Stored:
+def _in_npy(path: Path, member: str | None) -> TensorFile:
     npy = np.lib.format
     with _opened(path, member) as stream:
         try:
@@ -199,13 +215,13 @@ def _in_npy(path: Path, member: str | None) -> Stored:
             raise ValueError(f"{path} is cut short or is no .npy file ({error})") from None
         if dtype.hasobject:
             raise ValueError(f"{path} holds pickled objects, which are never opened")
-        return Stored(path, shape, dtype, stream.tell(), fortran_order, member)
+        return TensorFile(path, shape, dtype, stream.tell(), fortran_order, member)
 
 
-def _in_safetensors(path: Path, name: str | None, size: int) -> Stored:
+def _in_safetensors(path: Path, name: str | None, size: int) -> TensorFile:
     with path.open("rb") as stream:
         length = int.from_bytes(stream.read(8), "little")
-        if length > _LONGEST_HEADER:
+        if length > _MAX_HEADER_BYTES:
             raise ValueError(
                 f"{path} is no .safetensors file: its header would have {length} bytes"
             )
@@ -223,8 +239,17 @@ def _in_safetensors(path: Path, name: str | None, size: int) -> Stored:
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
             raise ValueError(f"{path} is no .safetensors file: its header is damaged") from None
     shape, dtype, offset = entries[_choose(path, name, entries)]
-    if dtype not in _SAFETENSORS_TYPES:
+    if dtype not in SAFETENSORS_TYPES:
         raise ValueError(
-            f"{path} holds {dtype}, but one of {', '.join(_SAFETENSORS_TYPES)} is needed"
+            f"{path} holds {dtype}, but one of {', '.join(SAFETENSORS_TYPES)} is needed"
         )
-    return Stored(path, shape, np.dtype(_SAFETENSORS_TYPES[dtype]), 8 + length + offset)
+    return TensorFile(path, shape, np.dtype(SAFETENSORS_TYPES[dtype]), 8 + length + offset)
+
+
+def _check_offsets(path: Path) -> None:
+    """The library checks that each tensor's bytes suit its shape, and overlap no other's."""
+    try:
+        with safetensors.safe_open(path, "numpy"):
+            pass
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is damaged: its offsets and shapes disagree ({error})") from None

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import errno
+import io
 import json
 import math
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TextIO
 
 PASSED, MISMATCH, BAD_INPUT = 0, 1, 2
 
@@ -46,7 +49,6 @@ class Report:
             self._print_styled()
         else:
             print("\n".join((label + text).rstrip() for label, text, _ in self._lines))
-        sys.stdout.flush()
 
     def _print_styled(self) -> None:
         from rich.console import Console
@@ -70,9 +72,23 @@ def _finite(value: Any) -> Any:
 
 
 @contextmanager
+def printing_to(stream: TextIO) -> Iterator[None]:
+    """A reader that has gone away, or a narrow encoding, must not change the exit status."""
+    if isinstance(stream, io.TextIOWrapper):
+        stream.reconfigure(errors="backslashreplace")
+    try:
+        yield
+        stream.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # Python flushes again at exit
+        if error.errno not in (errno.EPIPE, errno.EBADF):
+            raise
+
+
+@contextmanager
 def working(what: str) -> Iterator[None]:
     """Shows a spinner, if someone is watching."""
-    if not sys.stderr.isatty():
+    if sys.stderr is None or not sys.stderr.isatty():
         yield
         return
     from rich.console import Console

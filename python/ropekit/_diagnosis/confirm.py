@@ -17,7 +17,9 @@ def rotate(sample: Sample, window: Window, fit: Fit, amplitude: float) -> Array:
     cos, sin = amplitude * np.cos(angles), amplitude * np.sin(angles)
     if fit.convention.swapped:
         cos, sin = sin, cos
-    return np.asarray(ropekit.apply(sample.before, cos=cos, sin=sin, **window.keywords()))
+    return np.asarray(
+        ropekit.apply(sample.before, cos=cos, sin=sin, layout="thd", **window.keywords())
+    )
 
 
 def squared_errors(

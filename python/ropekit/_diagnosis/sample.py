@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+import mmap
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -17,44 +19,16 @@ _HEAD_GROUPS = 16
 _SEQUENCES = 8
 
 
-@dataclass(frozen=True)
-class View:
-    """Stored values seen as ``[sequences, tokens, heads, channels]``."""
-
-    take: Callable[[Array], Array]  # flat indices to float64 values
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-
-    @classmethod
-    def of(cls, array: Array) -> View:
-        """A view of a four-dimensional array in memory."""
-        dense = np.ascontiguousarray(array)
-        strides = tuple(int(np.prod(dense.shape[axis + 1 :])) for axis in range(4))
-
-        def take(index: Array) -> Array:
-            with np.errstate(invalid="ignore"):  # a signalling NaN is reported like any other
-                return dense.ravel()[index].astype(np.float64)
-
-        return cls(take, dense.shape, strides)
-
-    def read(self, sequence: int, tokens: Array, heads: Array) -> Array:
-        _, token, head, channel = self.strides
-        rows = sequence * self.strides[0] + tokens[:, None] * token + heads * head
-        return self.take(rows[..., None] + np.arange(self.shape[3]) * channel)
-
-    def transposed(self) -> View:
-        """What was taken for tokens is heads."""
-        (b, s, h, d), (batch, token, head, channel) = self.shape, self.strides
-        return replace(self, shape=(b, h, s, d), strides=(batch, head, token, channel))
-
-    def reordered(self) -> View:
-        """The counts are right, but the other axis is the outer one in memory."""
-        (_, s, h, _), (batch, token, head, channel) = self.shape, self.strides
-        if token == head * h:
-            return replace(self, strides=(batch, head, head * s, channel))
-        if head == token * s:
-            return replace(self, strides=(batch, token * h, token, channel))
-        return self
+def load(view: Array, dtype: Any = np.float64) -> Array:
+    """A copy of some values. If they are mapped from a file, its pages are given back."""
+    with np.errstate(all="ignore"):  # a signalling NaN is reported like any other
+        values = np.array(view, dtype, order="C")
+    owner: Any = view
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if isinstance(owner, mmap.mmap):
+        owner.madvise(mmap.MADV_DONTNEED)
+    return values
 
 
 @dataclass(frozen=True)
@@ -90,8 +64,8 @@ class Sample:
 class Source:
     """Two tensors of one shape, and their positions as ``[sequences, tokens]`` if known."""
 
-    before: View
-    after: View
+    before: Array  # [sequences, tokens, heads, channels]
+    after: Array
     positions: Array | None = None
 
     def samples(self) -> Iterator[Sample]:
@@ -105,7 +79,10 @@ class Source:
             yield self._read(int(sequence), tokens, np.arange(0, heads, groups))
 
     def _read(self, sequence: int, tokens: Array, heads: Array) -> Sample:
-        before, after = (view.read(sequence, tokens, heads) for view in (self.before, self.after))
+        before, after = (
+            np.stack([load(x[sequence, token])[heads] for token in tokens])
+            for x in (self.before, self.after)
+        )
         broken = ~(np.isfinite(before) & np.isfinite(after)).all(axis=2)
         before[broken] = after[broken] = 0
         steps = tokens

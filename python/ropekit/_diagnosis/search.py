@@ -13,7 +13,7 @@ from ropekit._diagnosis.angles import Angles, measure
 from ropekit._diagnosis.answer import answer, no_rotation, partial_answer
 from ropekit._diagnosis.fit import Fit
 from ropekit._diagnosis.irregular import fit_irregular
-from ropekit._diagnosis.numbers import runs
+from ropekit._diagnosis.numbers import Array, runs
 from ropekit._diagnosis.regular import Regular
 from ropekit._diagnosis.result import Diagnosis, Finding, window_of
 from ropekit._diagnosis.sample import Sample, Source
@@ -55,12 +55,12 @@ def _readings(source: Source) -> Iterator[tuple[Source, str | None]]:
     before, after = source.before, source.after
     options = [
         (before, after, None),
-        (before.transposed(), after.transposed(), "the angle follows the axis given as heads"),
-        (before, after.transposed(), "the second tensor is the first one's transpose"),
-        (before.transposed(), after, "the first tensor is the second one's transpose"),
-        (before.reordered(), after.reordered(), "in memory, the other one is the outer axis"),
-        (before, after.reordered(), "the second tensor lies in memory in the other order"),
-        (before.reordered(), after, "the first tensor lies in memory in the other order"),
+        (before.swapaxes(1, 2), after.swapaxes(1, 2), "the angle follows the axis given as heads"),
+        (before, after.swapaxes(1, 2), "the second tensor is the first one's transpose"),
+        (before.swapaxes(1, 2), after, "the first tensor is the second one's transpose"),
+        (_reordered(before), _reordered(after), "in memory, the other one is the outer axis"),
+        (before, _reordered(after), "the second tensor lies in memory in the other order"),
+        (_reordered(before), after, "the first tensor lies in memory in the other order"),
     ]
     seen = set()
     for first, second, swap in options:
@@ -73,6 +73,14 @@ def _readings(source: Source) -> Iterator[tuple[Source, str | None]]:
         if first.shape == second.shape and has_positions and key not in seen:
             seen.add(key)
             yield replace(source, before=first, after=second), swap
+
+
+def _reordered(x: Array) -> Array:
+    """The same bytes and counts, with the other of tokens and heads as the outer axis in memory."""
+    (b, s, h, d), (_, token, head, _) = x.shape, x.strides
+    if token == head * h:
+        return x.reshape(b, h, s, d).swapaxes(1, 2)
+    return x.swapaxes(1, 2).reshape(x.shape) if head == token * s else x
 
 
 def _diagnose_reading(source: Source, model: ropekit.Rope | None) -> Diagnosis:
