@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <vector>
 
 #include "ropekit/ropekit.h"
 
@@ -42,17 +43,36 @@ struct Tensor : ropekit_tensor {
 
   // Row-major.
   Tensor(const void* memory, DType type, Sizes sizes, Device where = cpu_device)
-      : ropekit_tensor(ropekit_dense(memory, static_cast<int32_t>(type),
-                                     static_cast<int32_t>(sizes.size()), sizes.begin())) {
-    device = where;
-  }
+      : Tensor(dense(memory, type, sizes, where)) {}
+  Tensor(const void* memory, DType type, const std::vector<int64_t>& sizes,
+         Device where = cpu_device)
+      : Tensor(dense(memory, type, sizes, where)) {}
 
   // A factory, because {a, b} as a fourth constructor argument could be strides or a Device.
   static Tensor strided(const void* memory, DType type, Sizes sizes, Sizes element_strides,
                         Device where = cpu_device) {
-    Tensor view(memory, type, sizes, where);
-    if (element_strides.size() != sizes.size() || sizes.size() > ROPEKIT_MAX_DIMS) view.ndim = -1;
-    for (int32_t dim = 0; dim < view.ndim; ++dim) view.strides[dim] = element_strides.begin()[dim];
+    return with_strides(dense(memory, type, sizes, where), element_strides);
+  }
+  static Tensor strided(const void* memory, DType type, const std::vector<int64_t>& sizes,
+                        const std::vector<int64_t>& element_strides, Device where = cpu_device) {
+    return with_strides(dense(memory, type, sizes, where), element_strides);
+  }
+
+ private:
+  template <class List>
+  static ropekit_tensor dense(const void* memory, DType type, const List& sizes, Device where) {
+    ropekit_tensor view = ropekit_dense(memory, static_cast<int32_t>(type),
+                                        static_cast<int32_t>(sizes.size()), std::data(sizes));
+    view.device = where;
+    return view;
+  }
+
+  template <class List>
+  static ropekit_tensor with_strides(ropekit_tensor view, const List& steps) {
+    if (steps.size() != static_cast<size_t>(view.ndim) || steps.size() > ROPEKIT_MAX_DIMS) {
+      view.ndim = -1;
+    }
+    for (int32_t dim = 0; dim < view.ndim; ++dim) view.strides[dim] = std::data(steps)[dim];
     return view;
   }
 };

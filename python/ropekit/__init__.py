@@ -3,6 +3,7 @@
 from ropekit import _routes
 from ropekit._apply import apply
 from ropekit._core import version as __version__
+from ropekit._include import get_include
 from ropekit._process import check, info, set_num_threads, synchronize
 from ropekit._rope import Rope
 from ropekit._stages import Norm, Store
@@ -15,6 +16,7 @@ __all__ = [
     "__version__",
     "apply",
     "check",
+    "get_include",
     "info",
     "set_num_threads",
     "synchronize",

@@ -9,9 +9,10 @@ target_link_libraries(_core PRIVATE ropekit_objects)
 # The extension holds its own copy of the library and of the CUDA runtime, and shows neither.
 target_link_options(_core PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 
-if(SKBUILD)
-  install(TARGETS _core LIBRARY DESTINATION ropekit COMPONENT python)
-else()
+# What a wheel holds beside the package's sources.
+install(TARGETS _core LIBRARY DESTINATION ropekit COMPONENT python EXCLUDE_FROM_ALL)
+install(DIRECTORY ${PROJECT_SOURCE_DIR}/include DESTINATION ropekit COMPONENT python EXCLUDE_FROM_ALL)
+if(NOT SKBUILD)
   # Beside the package's sources, so that PYTHONPATH=python runs the checkout.
   set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_SOURCE_DIR}/python/ropekit)
 endif()

@@ -3,12 +3,17 @@
 Those that build it again need the network and some minutes, so they run with --slow.
 """
 
+import os
+import re
 import shutil
 import stat
 import sys
+from pathlib import Path
 
 import pytest
 from programs import ROOT, run
+
+import ropekit
 
 CMAKE = ROOT / "build/tools/cmake"
 
@@ -29,7 +34,26 @@ int main(void) {
   return 0;
 }
 """
-CPP_PROGRAM = """
+CPP17_PROGRAM = """
+#include <cstdio>
+#include <ropekit/compat/aiter.hpp>
+#include <ropekit/compat/ascend.hpp>
+#include <ropekit/compat/cambricon.hpp>
+#include <vector>
+
+static_assert(__cplusplus == 201703L);
+
+int main() {
+  using ropekit::DType, ropekit::Tensor;
+  float x[4] = {1, 2, 3, 4};
+  const float angles[2] = {1, 0.01F};
+  const Tensor q(x, DType::float32, std::vector<int64_t>{1, 1, 1, 4});
+  const Tensor freqs(angles, DType::float32, {1, 1, 1, 2});
+  ropekit::compat::aiter::rope_fwd_impl(q, q, freqs, 0, true, false);
+  std::printf("%.4f %.4f %.4f %.4f\\n", x[0], x[1], x[2], x[3]);
+}
+"""
+CPP20_PROGRAM = """
 #include <cstdio>
 #include <ropekit/ropekit.hpp>
 
@@ -60,50 +84,127 @@ compiled = torch.compile(lambda q: rope(q, offsets=1), backend="aot_eager", full
 assert torch.equal(compiled(x), y)
 print(*(f"{value:.4f}" for value in y.flatten().tolist()))
 """
+PRINT_INCLUDE = "import ropekit; print(ropekit.get_include(), end='')"
 ROTATED = "-1.9841 1.9599 2.4624 4.0198\n"  # (1, 2, 3, 4) at position 1
+PROJECTS = {
+    "c99": ("C", "main.c", C_PROGRAM),
+    "cxx17": ("CXX", "main.cpp", CPP17_PROGRAM),
+    "cxx20": ("CXX", "main.cpp", CPP20_PROGRAM),
+}
 
 
-def build_project(folder, language, how, *options):
-    name, program = {"C": ("main.c", C_PROGRAM), "CXX": ("main.cpp", CPP_PROGRAM)}[language]
+def build_project(folder, standard, how, *options):
+    language, name, program = PROJECTS[standard]
+    folder.mkdir(exist_ok=True)
     (folder / name).write_text(program)
     (folder / "CMakeLists.txt").write_text(
         f"cmake_minimum_required(VERSION 3.22)\nproject(outside {language})\n{how}\n"
         f"add_executable(main {name})\ntarget_link_libraries(main ropekit::ropekit)\n"
+        f"set_property(TARGET main PROPERTY {language}_STANDARD {standard[-2:]})\n"
     )
     run(CMAKE, "-S", folder, "-B", folder / "build", *options)
-    run(CMAKE, "--build", folder / "build", "--parallel")
+    run(CMAKE, "--build", folder / "build", "--parallel", os.cpu_count())
     return folder / "build/main"
 
 
-@pytest.fixture
-def prefix(library, tmp_path):
-    run(CMAKE, "--install", library, "--prefix", tmp_path / "first")
-    return (tmp_path / "first").rename(tmp_path / "moved")
+def install(tree, folder):
+    run(CMAKE, "--install", tree, "--prefix", folder.with_name("before the move"))
+    return folder.with_name("before the move").rename(folder)
 
 
-@pytest.mark.parametrize("language", ["C", "CXX"])
-def test_find_package(prefix, tmp_path, language):
+def build_by_find_package(prefix, standard):
+    folder = prefix.with_name(f"{prefix.name}-{standard}")
     how = "find_package(ropekit 0.1 REQUIRED)"
-    assert run(build_project(tmp_path, language, how, f"-DCMAKE_PREFIX_PATH={prefix}")) == ROTATED
+    return build_project(folder, standard, how, f"-DCMAKE_PREFIX_PATH={prefix}")
 
 
-@pytest.mark.skipif(not shutil.which("pkg-config"), reason="needs pkg-config")
-def test_pkg_config_serves_plain_c99(prefix, tmp_path):
+def assert_pkg_config_serves_plain_c99(prefix):
+    if not shutil.which("pkg-config"):
+        pytest.skip("needs pkg-config")
     (description,) = prefix.rglob("ropekit.pc")
     flags = run("pkg-config", "--cflags", "--libs", "ropekit", PKG_CONFIG_PATH=description.parent)
-    (tmp_path / "main.c").write_text(C_PROGRAM)
-    run("cc", "-std=c99", "-pedantic-errors", "main.c", *flags.split(), cwd=tmp_path)
-    assert run(tmp_path / "a.out", LD_LIBRARY_PATH=description.parents[1]) == ROTATED
+    (prefix / "main.c").write_text(C_PROGRAM)
+    run("cc", "-std=c99", "-pedantic-errors", "main.c", *flags.split(), cwd=prefix)
+    assert run(prefix / "a.out", LD_LIBRARY_PATH=description.parents[1]) == ROTATED
+
+
+def test_the_shared_library_links_into_c_and_cpp_projects(library, tmp_path):
+    prefix = install(library, tmp_path / "shared")
+    for standard in PROJECTS:
+        assert run(build_by_find_package(prefix, standard)) == ROTATED
+    assert_pkg_config_serves_plain_c99(prefix)
+
+
+def test_the_static_library_links_with_and_without_openmp(library, tmp_path):
+    """It is archived from the shared library's objects. Make's `fast` targets compile nothing."""
+    if not shutil.which("make"):
+        pytest.skip("needs make")
+    tree, objects = tmp_path / "tree", "CMakeFiles/ropekit_objects.dir"
+    ignored = shutil.ignore_patterns("*.make", "*.cmake", "*.d", "*.internal", "*.ts")
+    shutil.copytree(library / objects, tree / objects, ignore=ignored)
+    cache = (library / "CMakeCache.txt").read_text()
+    inherited = re.findall(
+        r"(?m)^(?:ROPEKIT_CUDA|CMAKE_CUDA_ARCHITECTURES|Python_EXEC\w+):.*", cache
+    )
+
+    def build(*options, targets):
+        options = *options, "-DBUILD_SHARED_LIBS=OFF", *(f"-D{entry}" for entry in inherited)
+        run(CMAKE, "-S", ROOT, "-B", tree, "-G", "Unix Makefiles", *options)
+        run("make", "-C", tree, *targets)
+
+    build(targets=["ropekit/fast"])
+    threaded = install(tree, tmp_path / "threaded")
+    build("-DROPEKIT_OPENMP=OFF", targets=["src/cpu/threads.o", "ropekit/fast"])
+    serial = install(tree, tmp_path / "serial")
+
+    assert [path.name for path in threaded.rglob("libropekit*")] == ["libropekit.a"]
+    for prefix, standard in [(threaded, "c99"), (threaded, "cxx17"), (serial, "c99")]:
+        program = build_by_find_package(prefix, standard)
+        assert run(program) == ROTATED
+        symbols = run("nm", "--dynamic", program)
+        assert ("omp_get_max_threads" in symbols) == (prefix is threaded)
+    assert_pkg_config_serves_plain_c99(threaded)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("compiler", ["g++", "clang++"])
-def test_add_subdirectory(tmp_path, compiler):
+@pytest.mark.parametrize(
+    ("compiler", "standard", "shared"),
+    [("g++", "cxx20", "ON"), ("clang++", "cxx17", "ON"), ("g++", "cxx17", "OFF")],
+)
+def test_add_subdirectory(tmp_path, compiler, standard, shared):
     if not shutil.which(compiler):
         pytest.skip(f"needs {compiler}")
-    options = f"-DCMAKE_CXX_COMPILER={compiler}", "-DROPEKIT_CUDA=OFF"
+    options = f"-DCMAKE_CXX_COMPILER={compiler}", f"-DBUILD_SHARED_LIBS={shared}"
     how = f'add_subdirectory("{ROOT}" ropekit)'
-    assert run(build_project(tmp_path, "CXX", how, *options)) == ROTATED
+    assert run(build_project(tmp_path, standard, how, *options, "-DROPEKIT_CUDA=OFF")) == ROTATED
+
+
+def files_in(folder):
+    return sorted(path.relative_to(folder) for path in folder.rglob("*"))
+
+
+def assert_serves_cpp17(include, folder):
+    assert include.is_relative_to(folder)
+    assert files_in(include) == files_in(ROOT / "include")
+    (folder / "kernel.cpp").write_text(CPP17_PROGRAM)
+    run(
+        "c++",
+        "-std=c++17",
+        "-pedantic-errors",
+        "-fsyntax-only",
+        f"-I{include}",
+        "kernel.cpp",
+        cwd=folder,
+    )
+
+
+def test_get_include_finds_the_headers_in_a_checkout_and_in_a_wheels_files(library, tmp_path):
+    assert Path(ropekit.get_include(), "ropekit/ropekit.h").is_file()
+    run(CMAKE, "--install", library, "--component", "python", "--prefix", tmp_path)
+    built = shutil.ignore_patterns("*.so")
+    shutil.copytree(ROOT / "python/ropekit", tmp_path / "ropekit", ignore=built, dirs_exist_ok=True)
+    include = run(sys.executable, "-c", PRINT_INCLUDE, cwd=tmp_path, PYTHONPATH=None)
+    assert_serves_cpp17(Path(include), tmp_path)
 
 
 def environment_with(folder, *requirements, **variables):
@@ -126,6 +227,8 @@ def run_as_a_user(programs, *command):
 def assert_works(programs):
     assert run_as_a_user(programs, "python", "-c", NUMPY_PROGRAM) == ROTATED
     assert "baseline" in run_as_a_user(programs, "ropekit", "info")
+    include = run_as_a_user(programs, "python", "-c", PRINT_INCLUDE)
+    assert_serves_cpp17(Path(include), programs.parent)
 
 
 @pytest.mark.slow

@@ -1,0 +1,22 @@
+# Sets ROPEKIT_RUNTIME_FLAGS: what a program must link beside the static library. They are plain flags,
+# because pkg-config needs those, and a C project can't find OpenMP's or C++'s runtime by itself.
+set(runtimes)
+if(ROPEKIT_HAS_OPENMP)
+  list(APPEND runtimes ${OpenMP_CXX_LIBRARIES})
+endif()
+if(ROPEKIT_HAS_CUDA)
+  list(APPEND runtimes ${CUDA_cudart_static_LIBRARY} ${CMAKE_DL_LIBS} rt)
+endif()
+list(APPEND runtimes ${CMAKE_CXX_IMPLICIT_LINK_LIBRARIES} pthread)
+list(REMOVE_ITEM runtimes ${CMAKE_C_IMPLICIT_LINK_LIBRARIES})
+
+set(ROPEKIT_RUNTIME_FLAGS)
+foreach(runtime IN LISTS runtimes)
+  cmake_path(GET runtime PARENT_PATH folder)
+  if(folder AND NOT folder IN_LIST CMAKE_C_IMPLICIT_LINK_DIRECTORIES)
+    list(APPEND ROPEKIT_RUNTIME_FLAGS -L${folder})
+  endif()
+  string(REGEX REPLACE "^/.*/lib([^./]+)[^/]*$" "\\1" name ${runtime})
+  list(APPEND ROPEKIT_RUNTIME_FLAGS -l${name})
+endforeach()
+list(REMOVE_DUPLICATES ROPEKIT_RUNTIME_FLAGS)
