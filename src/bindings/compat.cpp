@@ -162,12 +162,7 @@ void cambricon_rotary(nb::handle output, nb::handle input, nb::handle sin_cache,
     views.seq_offsets = per_token(views.seq_offsets, views.input, 0);
   }
   const Problem problem = cambricon::detail::rotary(views, interleaved, discrete);
-  if (packed) {
-    // An array's size is more than a bound, so all of it can be tested for overlaps.
-    Problem whole = problem;
-    whole.call.flags = 0;
-    whole.validate();
-  }
+  cambricon::detail::require_no_overlaps(problem);  // an array's size is exact on any device
   run(problem, input);
 }
 

@@ -12,7 +12,8 @@ using aclnnStatus = int32_t;
 inline constexpr aclnnStatus ACLNN_SUCCESS = 0;
 inline constexpr aclnnStatus ACLNN_ERR_PARAM_NULLPTR = 161001;
 inline constexpr aclnnStatus ACLNN_ERR_PARAM_INVALID = 161002;
-inline constexpr aclnnStatus ACLNN_ERR_RUNTIME_ERROR = 361001;  // CUDA failed, or memory ran out
+// CUDA failed, memory ran out, or an earlier call on this GPU met a bad index.
+inline constexpr aclnnStatus ACLNN_ERR_RUNTIME_ERROR = 361001;
 
 // A checked call, waiting to be run. It holds copies of the views, and none of the data.
 struct aclOpExecutor;

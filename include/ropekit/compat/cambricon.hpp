@@ -65,6 +65,25 @@ inline Tensor indices(const int32_t* values, Tensor::Sizes sizes, Device device)
   return values == nullptr ? Tensor() : Tensor(values, DType::int32, sizes, device);
 }
 
+// A packed batch's token count if the host can read it, and else its bound.
+inline int64_t packed_tokens(const Tensor& boundaries, int64_t bound) {
+  if (boundaries.device.type != ROPEKIT_CPU) return bound;
+  const int64_t last = static_cast<const int32_t*>(boundaries.data)[boundaries.shape[0] - 1];
+  return last < 0 ? bound : std::min(last, bound);  // the engine reports a bad boundary
+}
+
+// The engine tests only a packed batch's first token for overlaps, since its size may be a bound.
+inline void require_no_overlaps(Problem exactly_sized) {
+  if (exactly_sized.call.flags == 0) return;
+  exactly_sized.call.flags = 0;
+  exactly_sized.validate();
+}
+
+inline void run(Problem problem, Stream queue) {
+  if (queue.device.type == ROPEKIT_CPU) require_no_overlaps(problem);
+  problem.run(queue);
+}
+
 inline Tensor boundaries(const int32_t* cu_seq_lens, int64_t batch, Device device) {
   require(batch <= INT32_MAX, "batch must fit an int32, but got ", batch);
   return indices(cu_seq_lens, {batch + 1}, device);
@@ -103,7 +122,9 @@ inline KernelStatus invokeRotaryEmbedding(
                                   {"rotary_dim", rotary_dim}});
     const Device device = queue.device;
     const bool packed = cu_seq_lens != nullptr;
-    const int64_t tokens = detail::product(batch, max_seq_len, "batch * max_seq_len");
+    const Tensor boundaries = detail::boundaries(cu_seq_lens, batch, device);
+    const int64_t bound = detail::product(batch, max_seq_len, "batch * max_seq_len");
+    const int64_t tokens = packed ? detail::packed_tokens(boundaries, bound) : bound;
     const auto data = [&](const void* memory, int64_t seq_stride, int64_t head_stride) {
       if (packed) {
         return Tensor::strided(memory, data_type, {tokens, head_num, head_size},
@@ -122,11 +143,13 @@ inline KernelStatus invokeRotaryEmbedding(
     const Tensor offsets = !discrete ? detail::indices(seq_offsets, {batch}, device)
                            : packed  ? detail::indices(seq_offsets, {tokens}, device)
                                      : detail::indices(seq_offsets, {batch, max_seq_len}, device);
-    detail::rotary({data(output, output_seq_stride, output_head_stride),
-                    data(input, input_seq_stride, input_head_stride), table(sin_table),
-                    table(cos_table), offsets, detail::boundaries(cu_seq_lens, batch, device)},
-                   interleaved, discrete)
-        .run(queue);
+    const detail::Views views{data(output, output_seq_stride, output_head_stride),
+                              data(input, input_seq_stride, input_head_stride),
+                              table(sin_table),
+                              table(cos_table),
+                              offsets,
+                              boundaries};
+    detail::run(detail::rotary(views, interleaved, discrete), queue);
   });
 }
 
@@ -146,8 +169,9 @@ inline KernelStatus invokeGlm6BRotaryEmbedding(
                                   {"head_size", head_size},
                                   {"rotary_seq_len", rotary_seq_len}});
     const Device device = queue.device;
+    const Tensor boundaries = detail::boundaries(cu_seq_lens, batch, device);
     const int64_t tokens = cu_seq_lens != nullptr
-                               ? total_seq_len
+                               ? detail::packed_tokens(boundaries, total_seq_len)
                                : detail::product(batch, max_seq_len, "batch * max_seq_len");
     detail::require(tokens <= total_seq_len, "total_seq_len must cover batch * max_seq_len, ",
                     tokens, ", but got ", total_seq_len);
@@ -159,13 +183,14 @@ inline KernelStatus invokeGlm6BRotaryEmbedding(
       return Tensor::strided(memory, data_type, {rotary_seq_len, head_size / 2}, {rotary_stride, 1},
                              device);
     };
-    detail::glm6b_rotary(
-        {data(output, output_seq_stride, output_head_stride),
-         data(input, input_seq_stride, input_head_stride), table(sin_table), table(cos_table),
-         Tensor::strided(seq_offsets, DType::int32, {2, tokens}, {total_seq_len, 1}, device),
-         detail::boundaries(cu_seq_lens, batch, device)},
-        interleaved)
-        .run(queue);
+    const detail::Views views{
+        data(output, output_seq_stride, output_head_stride),
+        data(input, input_seq_stride, input_head_stride),
+        table(sin_table),
+        table(cos_table),
+        Tensor::strided(seq_offsets, DType::int32, {2, tokens}, {total_seq_len, 1}, device),
+        boundaries};
+    detail::run(detail::glm6b_rotary(views, interleaved), queue);
   });
 }
 

@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "compat/reference.hpp"
+#include "ropekit/compat/aiter.hpp"
 
 namespace {
 
@@ -107,10 +108,42 @@ TEST_P(Ascend, TheFirstVersionPairsHalves) {
   o.expect_rotated("half");
 }
 
+TEST(AscendTensor, TakesItsShapeAndStridesFromVectors) {
+  using Sizes = std::vector<int64_t>;
+  const Sizes shape{2, 3};
+  const Floats x{1, 2, 3, 4, 5, 6};
+  Floats out(6);
+  const Tensor input(x.data(), DType::float32, shape);
+  muls(input, 2, Tensor::strided(out.data(), DType::float32, shape, Sizes{1, 2}));
+  EXPECT_EQ(out, (Floats{2, 8, 4, 10, 6, 12}));
+
+  const Tensor one_stride_short = Tensor::strided(out.data(), DType::float32, shape, {1});
+  EXPECT_THROW(muls(input, 2, one_stride_short), ropekit::Error);
+  const Tensor too_deep(out.data(), DType::float32, Sizes(ROPEKIT_MAX_DIMS + 1, 1));
+  EXPECT_THROW(muls(too_deep, 2, too_deep), ropekit::Error);
+}
+
 TEST_P(Ascend, APlanCanBeDestroyedWithoutRunning) {
   Operands o{stream};
   ASSERT_EQ(o.plan("half"), 0);
   EXPECT_EQ(aclDestroyAclOpExecutor(o.executor), 0);
+  o.expect_untouched();
+}
+
+TEST_P(Ascend, AnEarlierCallsFaultIs361001AndChangesNothing) {
+  if (!on_gpu()) GTEST_SKIP() << "the CPU refuses a bad position at once";
+  Operands o{stream};
+  ASSERT_EQ(o.plan("half"), 0);
+  Buffer<float> x(stream, {1, 2});
+  Buffer<float> angles(stream, {0, 0});
+  Buffer<int32_t> past_the_table(stream, {1});
+  const Tensor head = x.view(DType::float32, {1, 1, 1, 2});
+  const Tensor table = angles.view(DType::float32, {1, 1, 1, 2});
+  ropekit::compat::aiter::rope_cached_positions_fwd_impl(
+      head, head, table, table, past_the_table.view(DType::int32, {1, 1}), 0, false, false, stream);
+  EXPECT_EQ(x.read(), (Floats{1, 2}));  // which waits for the kernel
+  EXPECT_EQ(aclnnApplyRotaryPosEmbV2(nullptr, 0, o.executor, stream), 361001);
+  EXPECT_TRUE(mentions(aclGetRecentErrMsg(), "earlier"));
   o.expect_untouched();
 }
 

@@ -97,6 +97,27 @@ TEST_P(Cambricon, MemoryPastThePackedTotalMayBelongToAnotherTensor) {
   EXPECT_EQ(memory.read(), (Floats{1, 2, 3, 4, 2, 4, 6, 8, 2, 2, 0, 0}));
 }
 
+TEST(CambriconOnTheCpu, APackedOutputThatCoversLaterInputTokensIsRefused) {
+  const Floats before = random_floats(5 * 4);
+  Floats memory = before;
+  const Floats table = random_floats(4 * 4);
+  const int32_t cu_seq_lens[] = {0, 3};
+  const int32_t positions[] = {0, 1, 2, 0, 1, 2};
+  float* input = memory.data();
+  float* output = input + 2 * 4;
+  EXPECT_NE(
+      invokeRotaryEmbedding({}, output, input, table.data(), table.data(), nullptr, cu_seq_lens, 1,
+                            4, 1, 4, 4, 4, 4, 4, 4, 4, 4, false, false, false, DType::float32),
+      kSuccess);
+  EXPECT_TRUE(mentions(ropekit_last_error(), "overlap"));
+  EXPECT_NE(invokeGlm6BRotaryEmbedding({}, output, input, table.data(), table.data(), positions,
+                                       cu_seq_lens, 1, 4, 3, 1, 4, 4, 2, 4, 4, 4, 4, false,
+                                       DType::float32),
+            kSuccess);
+  EXPECT_TRUE(mentions(ropekit_last_error(), "overlap"));
+  EXPECT_EQ(memory, before);
+}
+
 TEST_P(Cambricon, Glm6BTurnsEachHalfByItsOwnRowInOneLaunch) {
   for (int flags = 0; flags < 4; ++flags) {
     const bool interleaved = (flags & 1) != 0;
