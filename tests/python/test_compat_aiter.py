@@ -1,23 +1,24 @@
 import itertools
 import subprocess
 import sys
-from dataclasses import dataclass
 
 import numpy as np
 import pytest
 import torch
+from vendor_cases import BATCH, HEAD, ROWS, SEQ
+from vendor_cases import AiterCase as Case
 from vendor_reference import (
     DTYPES,
     assert_position_is_reported,
     assert_rounded,
     random,
     rotate,
-    rotate_halves,
 )
 
 from ropekit.compat import aiter
 
-SEQ, BATCH, HEAD, ROWS = 6, 3, 48, 11
+pytestmark = pytest.mark.usefixtures("route")
+
 FLAGS = list(itertools.product([0, 1], [False, True], [False, True]))
 SBHD_STEMS = [
     f"rope{kind}{channels}"
@@ -26,78 +27,6 @@ SBHD_STEMS = [
 ]
 STEMS = [*SBHD_STEMS, "rope_thd", "rope_2d"]
 BACKWARD_STEMS = [stem for stem in STEMS if "positions" not in stem]
-
-
-@dataclass
-class Case:
-    """Random arguments for one family of functions, and what they mean."""
-
-    stem: str
-    device: str
-    flags: tuple = (0, False, False)
-    width: int = HEAD
-    dtype: torch.dtype = torch.float32
-    table_dtype: torch.dtype = torch.float32
-
-    def __post_init__(self):
-        tokens = {"rope_thd": (SEQ * BATCH,), "rope_2d": (BATCH, SEQ)}.get(self.stem, (SEQ, BATCH))
-        heads = [2, 5][:: -1 if self.flags[0] else 1] if "2c" in self.stem else [3]
-        self.inputs = [
-            random(*tokens, h, HEAD, dtype=self.dtype, device=self.device) for h in heads
-        ]
-        if self.stem == "rope_2d":
-            self.width = HEAD // 2
-            width_table = (1, 4, 1) if self.flags[2] else (1, 1, 4)
-            self.tables = [self.table(*shape) for shape in [(1, 3, 1)] * 2 + [width_table] * 2]
-            self.arguments = [*self.tables, 2, 3]
-            return
-        self.tables = [self.table(ROWS, 1, 1) for _ in range(2 if "cached" in self.stem else 1)]
-        self.arguments = list(self.tables)
-        self.rows = torch.arange(SEQ)[:, None]
-        if self.stem == "rope_thd":
-            self.rows = torch.cat([torch.arange(7), torch.arange(11)])
-            self.arguments.insert(0, torch.tensor([0, 7, 7, 18], device=self.device).int())
-        elif "positions" in self.stem:
-            self.rows = torch.randint(ROWS, tokens)
-            offsets = torch.randint(-20, 20, tokens)
-            indices = [self.rows - offsets, offsets] if "offsets" in self.stem else [self.rows]
-            self.arguments += [tensor.to(self.device) for tensor in indices]
-
-    def table(self, *shape):
-        columns = self.width // 2 if self.flags[1] else self.width
-        return random(*shape, columns, dtype=self.table_dtype, device=self.device)
-
-    def per_channel(self, table, rows):
-        style, reuse, _ = self.flags
-        values = table.cpu().double().flatten(0, 2)[rows].unsqueeze(-2)
-        if not reuse:
-            return values
-        return values.repeat_interleave(2, -1) if style else torch.cat([values, values], -1)
-
-    def forward(self, x):
-        style, _, nope_first = self.flags
-        if self.stem == "rope_2d":
-            pixels = torch.arange(SEQ)
-            height = [self.per_channel(table, pixels // 3) for table in self.tables[:2]]
-            width = [self.per_channel(table, pixels % 3) for table in self.tables[2:]]
-            return rotate_halves(x, height, width, style)
-        tables = [self.per_channel(table, self.rows) for table in self.tables]
-        cos, sin = tables if len(tables) == 2 else (tables[0].cos(), tables[0].sin())
-        return rotate(x, cos, sin, style, start=HEAD - self.width if nope_first else 0)
-
-    def adjoint(self, gradient):
-        gradient = gradient.cpu().double()
-        return torch.autograd.functional.vjp(self.forward, torch.zeros_like(gradient), gradient)[1]
-
-    def call(self, suffix, *data, **keywords):
-        function = getattr(aiter, self.stem + suffix)
-        return function(*data, *self.arguments, *self.flags, **keywords)
-
-    def check(self, results, reference):
-        results = [results] if isinstance(results, torch.Tensor) else results
-        for result, x in zip(results, self.inputs, strict=True):
-            assert result.dtype == self.dtype
-            assert_rounded(result, reference(x))
 
 
 def every_flag(stem, device):
@@ -161,18 +90,6 @@ def test_autograd_classes_give_the_adjoint(name, stem, device):
             case.check(torch.autograd.grad(y, x, case.inputs[0], retain_graph=True), case.adjoint)
             y.sum().backward()  # this gradient has zero strides
             assert_rounded(x.grad, case.adjoint(torch.ones_like(x)))
-
-
-def test_autograd_classes_have_second_derivatives_and_refuse_learned_tables(device):
-    case = Case("rope_cached", device, dtype=torch.float64)
-    x = case.inputs[0][:2, :1, :1].clone().requires_grad_()
-    assert torch.autograd.gradgradcheck(
-        lambda x: aiter.RoPECached.apply(x, *case.arguments, *case.flags), x, fast_mode=True
-    )
-    cos, sin = case.tables
-    y = aiter.RoPECached.apply(x, cos.requires_grad_(), sin, *case.flags)
-    with pytest.raises(ValueError, match="gradient"):
-        y.sum().backward()
 
 
 @pytest.mark.parametrize("stem", STEMS)

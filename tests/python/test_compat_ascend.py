@@ -2,10 +2,12 @@ import itertools
 
 import pytest
 import torch
-from vendor_reference import DTYPES, assert_rounded, random, rotate, rotate_halves
+from vendor_reference import DTYPES, assert_rounded, random, rotate, rotate_halves, route  # noqa: F401
 
 from ropekit import _core
 from ropekit.compat.ascend import apply_rotary_pos_emb
+
+pytestmark = pytest.mark.usefixtures("route")
 
 BATCH, SEQ, HEAD = 2, 5, 48
 

@@ -9,9 +9,12 @@ from vendor_reference import (
     random,
     rotate,
     rotate_halves,
+    route,  # noqa: F401
 )
 
 from ropekit.compat.cambricon import apply_glm6b_rotary, apply_rotary
+
+pytestmark = pytest.mark.usefixtures("route")
 
 HEADS, HEAD, ROWS = 3, 32, 20
 
@@ -138,11 +141,6 @@ def test_bad_arguments_are_named_and_nothing_changes(device):
         ({"input": x[0]}, ValueError, "cu_seqlens"),
         ({"cu_seqlens": packed["cu_seqlens"]}, ValueError, "cu_seqlens"),
         ({**packed, "max_seqlen": -1}, ValueError, "max_seqlen"),
-        (
-            {**packed, "input": x.flatten(0, 1)[:5], "output": x.flatten(0, 1)[1:]},
-            ValueError,
-            "overlap",
-        ),
     ]:
         with pytest.raises(error, match=message):
             apply_rotary(**{**good, "max_seqlen": 3, **changes})
@@ -151,4 +149,18 @@ def test_bad_arguments_are_named_and_nothing_changes(device):
         apply_glm6b_rotary(x, table[:, :8], table[:, :8], positions, False)
     with pytest.raises(ValueError, match="position_ids"):
         apply_glm6b_rotary(x, table[:, :16], table[:, :16], positions[:1], False)
+    assert torch.equal(x, before)
+
+
+def test_an_output_that_partly_covers_a_packed_input_is_refused_or_right(device, route):  # noqa: F811
+    x = random(6, HEADS, HEAD, device=device)
+    cos, sin = random(2, ROWS, HEAD, device=device)
+    arguments = x[:5], sin, cos, None, indices([0, 5], device), False, False, False, 5, x[1:]
+    expected = rotate(x[:5], cos[:5, None], sin[:5, None], False)
+    if route == "pytorch":  # which has the whole result before it writes
+        assert_rounded(apply_rotary(*arguments), expected)
+        return
+    before = x.clone()
+    with pytest.raises(ValueError, match="overlap"):
+        apply_rotary(*arguments)
     assert torch.equal(x, before)

@@ -66,6 +66,41 @@ def test_vllm_rotates_packed_qkv_in_place_in_one_launch(
     assert len(launches) == 1
 
 
+@pytest.mark.parametrize("is_neox", [True, False])
+@pytest.mark.parametrize("inverse", [False, True])
+def test_vllm_turns_the_end_of_deepseeks_heads_either_way(device, launches, is_neox, inverse):
+    q, k = (torch.randn(5, heads, HEAD, device=device) for heads in (4, 1))
+    positions, cache = torch.randint(ROWS, (5,), device=device), make_cache(8, device)
+    cos, sin = cache[positions].chunk(2, -1)
+    sin = -sin if inverse else sin
+    expected = [
+        torch.cat([x[..., :16], turned(x[..., 16:], cos, sin, not is_neox)], -1) for x in (q, k)
+    ]
+    vllm.rotary_embedding(
+        positions, q, k, HEAD, cache, is_neox, rope_dim_offset=16, inverse=inverse
+    )
+    torch.testing.assert_close([q, k], expected)
+    assert len(launches) == 1
+    for offset, message in [(-8, "rope_dim_offset must not be negative"), (18, "inside the head")]:
+        with pytest.raises(ValueError, match=message):
+            vllm.rotary_embedding(positions, q, k, HEAD, cache, is_neox, offset)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        vllm.rotary_embedding,
+        flashinfer.apply_rope_with_cos_sin_cache,
+        flashinfer.apply_rope_with_cos_sin_cache_inplace,
+    ],
+)
+def test_flat_heads_may_follow_a_dimension_of_one(device, function):
+    q, k, _ = torch.randn(5, 1, 5 * HEAD, device=device).split([3 * HEAD, HEAD, HEAD], -1)
+    positions, cache = torch.randint(ROWS, (5,), device=device), make_cache(8, device)
+    expected = tuple(by_cache(x, positions, cache, True) for x in (q, k))
+    torch.testing.assert_close(function(positions, q, k, HEAD, cache, True) or (q, k), expected)
+
+
 def test_vllm_takes_no_key(device):
     q = torch.randn(5, 2 * HEAD, device=device)
     positions, cache = torch.randint(ROWS, (5,), device=device), make_cache(HEAD, device)
@@ -146,6 +181,58 @@ def test_flash_attn_rotates_and_differentiates(device, interleaved, inplace, off
     torch.testing.assert_close(y, expected)
     weight = torch.randn_like(y)
     torch.testing.assert_close(*(torch.autograd.grad(each, leaf, weight) for each in (y, expected)))
+
+
+@pytest.mark.parametrize("offsets", [3, [9, 0]])
+@pytest.mark.parametrize(
+    "cut",
+    [
+        lambda qkv: (
+            qkv[..., :96].unflatten(-1, (4, HEAD)),
+            qkv[..., 96:].unflatten(-1, (2, 1, HEAD))[:, :, 0],
+        ),
+        lambda qkv: tuple(qkv.unflatten(-1, (3, 2, HEAD))[:, :, side] for side in (0, 1)),
+    ],
+    ids=["q beside kv", "qkv"],
+)
+def test_flash_attn_serves_the_writes_of_its_rotary_embedding_module(device, cut, offsets):
+    """That module turns views of a projection in place. With XPos, k has tables of its own."""
+    projection = torch.nn.Linear(8, 6 * HEAD, device=device)
+    hidden = torch.randn(2, 5, 8, device=device)
+    tables = [make_cache(16, device).chunk(2, -1) for _ in "qk"]
+    starts = torch.tensor(offsets, device=device, dtype=torch.int32)
+    rows = starts.reshape(-1, 1) + torch.arange(5, device=device)
+    options = {
+        "interleaved": True,
+        "inplace": True,
+        "seqlen_offsets": starts if starts.ndim else offsets,
+    }
+
+    qkv, expected = projection(hidden), projection(hidden)
+    for x, (cos, sin) in zip(cut(qkv), tables, strict=True):
+        assert flash_attn.apply_rotary_emb_func(x, cos, sin, **options) is x
+    for x, (cos, sin) in zip(cut(expected), tables, strict=True):
+        x.copy_(turned(x, cos[rows], sin[rows], True))
+    torch.testing.assert_close(qkv, expected)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each.sin().sum(), projection.weight) for each in (qkv, expected))
+    )
+
+
+def test_flash_attn_says_what_to_do_about_writes_that_autograd_forbids(device):
+    qkv = torch.randn(2, 5, 3, 2, HEAD, device=device, requires_grad=True)
+    cos, sin = make_cache(HEAD, device).chunk(2, -1)
+    for x, message in [
+        (qkv[:, :, 0].detach().requires_grad_(), "x is a leaf .* pass inplace=False"),
+        ((qkv * 1).unbind(2)[0], "x is a view .* unbind; take it by indexing .* inplace=False"),
+    ]:
+        before = x.detach().clone()
+        with pytest.raises(ValueError, match=message):
+            flash_attn.apply_rotary_emb(x, cos, sin, inplace=True)
+        assert torch.equal(x, before)
+        with torch.no_grad():
+            flash_attn.apply_rotary_emb(x, cos, sin, inplace=True)
+        torch.testing.assert_close(x.detach(), turned(before, cos[:5], sin[:5], False))
 
 
 def test_flash_attn_restarts_each_packed_sequence_at_its_offset(device, launches):

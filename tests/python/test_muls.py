@@ -5,6 +5,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from vendor_reference import route  # noqa: F401
 
 from ropekit.compat.ascend import muls
 
@@ -12,7 +13,10 @@ SCALARS = [1, 0.5, -1.5, 2, 0.1, -3.3e-5, 1000.7, 70001, 3e9, 1e30, 0, math.inf,
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.int16, torch.int32, torch.int64]
 EVERY_16_BITS = torch.arange(-(2**15), 2**15).to(torch.int16)
 
-pytestmark = pytest.mark.filterwarnings("ignore:ComplexHalf support")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:ComplexHalf support"),
+    pytest.mark.usefixtures("route"),
+]
 
 
 def product(values, scalar):
@@ -175,8 +179,8 @@ def test_bad_arguments_are_named_and_nothing_changes(device):
         ((x.double(), 2), None, TypeError, "x must be .* but got float64"),
         ((x, 2), x.half(), TypeError, "out must have the type of x"),
         ((x[:1], 2), x[4:], ValueError, "out must have the shape of x"),
-        ((x[:4], 2), x[1:5], ValueError, "out is written, so it must not overlap x"),
-        ((x[:4], 2), x[7].expand(4), ValueError, "expanded"),
+        ((x, x), x, TypeError, "tensor with one real value"),
+        ((x.int(), x[0]), None, TypeError, "scalar must be a number"),
         ((x, "2"), x, TypeError, "scalar"),
         ((x, 2j), x, TypeError, "scalar"),
         (([1.0], 2), None, TypeError, "x must"),
@@ -186,6 +190,17 @@ def test_bad_arguments_are_named_and_nothing_changes(device):
     assert x.tolist() == list(range(8))
 
 
+@pytest.mark.parametrize("route", ["extension"], indirect=True)
+def test_an_output_that_overlaps_is_refused(device):
+    x = torch.arange(8.0, device=device)
+    with pytest.raises(ValueError, match="out is written, so it must not overlap x"):
+        muls(x[:4], 2, out=x[1:5])
+    with pytest.raises(ValueError, match="expanded"):
+        muls(x[:4], 2, out=x[7].expand(4))
+    assert x.tolist() == list(range(8))
+
+
+@pytest.mark.parametrize("route", ["extension"], indirect=True)
 def test_read_only_and_lazily_conjugated_arrays_are_refused():
     x = np.ones(3, np.float32)
     x.flags.writeable = False

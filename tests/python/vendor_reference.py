@@ -1,11 +1,25 @@
 """The vendors' rotation in float64, as x * cos + partners * sin, apart from the engine."""
 
+import contextlib
+
 import pytest
 import torch
 
 import ropekit
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+
+
+class PassiveMode(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.fixture(params=["extension", "pytorch"])
+def route(request):
+    """Under a function mode PyTorch must see each call, as when it differentiates or traces."""
+    with PassiveMode() if request.param == "pytorch" else contextlib.nullcontext():
+        yield request.param
 
 
 def random(*shape, dtype=torch.float32, device="cpu"):

@@ -16,18 +16,19 @@ def require_arrays(**arrays: Any) -> None:
 
 
 def split_heads(x: Array, name: str, token_dims: int, head_size: int) -> Array:
-    """A view of ``[tokens..., heads * head_size]`` as ``[tokens..., heads, head_size]``."""
+    """A view of ``[tokens..., (1,) heads * head_size]`` as ``[tokens..., heads, head_size]``."""
     require_arrays(**{name: x})
     if x.ndim == token_dims + 2 and x.shape[-1] == head_size:
         return x
-    if x.ndim != token_dims + 1 or head_size <= 0 or x.shape[-1] % head_size != 0:
+    is_flat = x.ndim == token_dims + 1 or (x.ndim == token_dims + 2 and x.shape[-2] == 1)
+    if not is_flat or head_size <= 0 or x.shape[-1] % head_size != 0:
         tokens = "tokens" if token_dims == 1 else "batch, sequence"
         raise ValueError(
             f"{name} must have shape [{tokens}, heads * head_size] or [{tokens}, heads, head_size] "
             f"with head_size {head_size}, but has {list(x.shape)}"
         )
     # Cutting one dimension in two never copies, whatever the strides.
-    return x.reshape(*x.shape[:-1], x.shape[-1] // head_size, head_size)
+    return x.reshape(*x.shape[:token_dims], x.shape[-1] // head_size, head_size)
 
 
 def rotate_by_cache(
@@ -38,6 +39,8 @@ def rotate_by_cache(
     cos_sin_cache: Array,
     is_neox: bool,
     inplace: bool,
+    rotary_offset: int = 0,
+    adjoint: bool = False,
 ) -> Any:
     require_arrays(positions=positions, cos_sin_cache=cos_sin_cache)
     if positions.ndim not in (1, 2):
@@ -58,6 +61,8 @@ def rotate_by_cache(
         sin=cos_sin_cache[:, rotary_dim // 2 :],
         pairing="half" if is_neox else "interleaved",
         rotary_dim=rotary_dim,
+        rotary_offset=rotary_offset,
+        adjoint=adjoint,
         layout="thd" if positions.ndim == 1 else "bshd",
         positions=positions,
         inplace=inplace,

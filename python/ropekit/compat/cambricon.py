@@ -1,4 +1,4 @@
-"""Cambricon's rotary embedding operators. Sine comes before cosine, and no gradient is recorded.
+"""Cambricon's rotary embedding operators. Sine comes before cosine.
 
 Both take ``[batch, seq, heads, d]`` or packed ``[total, heads, d]`` input, and per-channel tables
 of its type. They work in place unless ``output`` is given, and return the result.
@@ -6,8 +6,8 @@ of its type. They work in place unless ``output`` is given, and return the resul
 
 from __future__ import annotations
 
-from ropekit import _core
-from ropekit._arrays import Array, mark_written, refuse_unrecorded_writes
+from ropekit._arrays import Array
+from ropekit.compat._calls import run
 
 __all__ = ["apply_glm6b_rotary", "apply_rotary"]
 
@@ -31,12 +31,9 @@ def apply_rotary(
     ``[batch, rows, rotary_dim]``. Packed input needs ``cu_seqlens``.
     """
     result = input if output is None else output
-    refuse_unrecorded_writes(result)
+    arrays = sin_cache, cos_cache, position_ids, cu_seqlens
     flags = bool(interleaved), bool(discrete), bool(dynamic_ntk)
-    _core.cambricon_rotary(
-        result, input, sin_cache, cos_cache, position_ids, cu_seqlens, *flags, max_seqlen
-    )
-    mark_written(result)
+    run("cambricon_rotary", [result], [input], *arrays, *flags, max_seqlen)
     return result
 
 
@@ -53,9 +50,6 @@ def apply_glm6b_rotary(
     ``position_ids`` is ``[2, total]`` or ``[2, batch, seq]``, and the tables are ``[rows, d / 2]``.
     """
     result = input if output is None else output
-    refuse_unrecorded_writes(result)
-    _core.cambricon_glm6b_rotary(
-        result, input, sin_cache, cos_cache, position_ids, bool(interleaved)
-    )
-    mark_written(result)
+    arrays = sin_cache, cos_cache, position_ids
+    run("cambricon_glm6b_rotary", [result], [input], *arrays, bool(interleaved))
     return result

@@ -20,7 +20,8 @@ def apply_rope_with_cos_sin_cache(
 
     Args:
         positions: ``[tokens]``.
-        query, key: ``[tokens, heads * head_size]`` or ``[tokens, heads, head_size]``.
+        query, key: ``[tokens, heads * head_size]``, ``[tokens, 1, heads * head_size]`` or
+            ``[tokens, heads, head_size]``.
         cos_sin_cache: ``[rows, rotary_dim]``. A row is each pair's cosine, then each pair's sine.
         is_neox: Pair the two halves of the window, rather than adjacent channels.
     """

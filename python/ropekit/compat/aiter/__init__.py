@@ -2,8 +2,8 @@
 
 Each ``_impl`` function writes to its first arguments. ``_fwd`` and ``_bwd`` allocate the result,
 and with ``transpose_output`` an ``[s, b, h, d]`` result lies in ``[b, s, h, d]`` memory.
-``_fwd_inplace`` overwrites its input. Only the autograd classes ``RoPE``, ``RoPECached``,
-``RoPETHD`` and ``RoPE2D`` record gradients.
+``_fwd_inplace`` overwrites its input. The autograd classes ``RoPE``, ``RoPECached``,
+``RoPETHD`` and ``RoPE2D`` take the arguments of the matching ``_fwd``.
 
 Data is ``[s, b, h, d]``, or ``[t, h, d]`` for ``thd`` and ``[b, H * W, h, d]`` for ``2d``. Tables
 are ``[rows, 1, 1, f]``, with one value per pair if ``reuse_freqs_front_part`` and else one per

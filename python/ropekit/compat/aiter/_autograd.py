@@ -2,53 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ropekit.compat.aiter._by_angles import rope_bwd, rope_fwd, rope_thd_bwd, rope_thd_fwd
-from ropekit.compat.aiter._by_cos_sin import rope_cached_bwd, rope_cached_fwd
-from ropekit.compat.aiter._image import rope_2d_bwd, rope_2d_fwd
-
-Map = Callable[..., Tensor]
+from ropekit.compat.aiter._by_angles import rope_fwd, rope_thd_fwd
+from ropekit.compat.aiter._by_cos_sin import rope_cached_fwd
+from ropekit.compat.aiter._image import rope_2d_fwd
 
 
 class _Rotation(torch.autograd.Function):
-    """``function(x, *tensors, *options)``, which is linear in x and has this adjoint."""
+    """``forward`` carries every derivative itself, so ``apply`` runs it with autograd left on."""
 
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any, **keywords: Any) -> Tensor:
-        x, function, adjoint, tensors, options = arguments
-        return _record(ctx, function, adjoint, x, tensors, options)
+    def __init_subclass__(cls) -> None:
+        # Otherwise torch.compile passes over `apply`, and looks for a `backward`.
+        torch.compiler.allow_in_graph(cls)  # type: ignore[no-untyped-call]
 
-    @staticmethod
-    def backward(ctx: Any, /, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        if any(ctx.needs_input_grad[1:]):
-            raise ValueError("AITER's tables must not require a gradient, since none is computed")
-        # Through this class again, so that the gradient has a gradient.
-        result = _Rotation.apply(  # type: ignore[no-untyped-call]
-            *gradients, ctx.adjoint, ctx.function, ctx.saved_tensors, ctx.options
-        )
-        return result, *[None] * (len(ctx.needs_input_grad) - 1)
-
-
-def _record(
-    ctx: Any,
-    function: Map,
-    adjoint: Map,
-    x: Tensor,
-    tensors: tuple[Tensor, ...],
-    options: tuple[int, ...],
-) -> Tensor:
-    ctx.function, ctx.adjoint, ctx.options = function, adjoint, options
-    ctx.save_for_backward(*tensors)
-    return function(x, *tensors, *options)
+    @classmethod
+    def apply(cls, *arguments: Any) -> Any:
+        return cls.forward(None, *arguments)
 
 
 class RoPE(_Rotation):
-    """``rope_fwd``, with ``rope_bwd`` as its backward pass."""
+    """``rope_fwd``."""
 
     @staticmethod
     def forward(
@@ -59,13 +36,13 @@ class RoPE(_Rotation):
         reuse_freqs_front_part: bool,
         nope_first: bool,
         transpose_output: bool = False,
-    ) -> Tensor:
+    ) -> Any:
         options = rotate_style, reuse_freqs_front_part, nope_first, transpose_output
-        return _record(ctx, rope_fwd, rope_bwd, x, (freqs,), options)
+        return rope_fwd(x, freqs, *options)
 
 
 class RoPECached(_Rotation):
-    """``rope_cached_fwd``, with ``rope_cached_bwd`` as its backward pass."""
+    """``rope_cached_fwd``."""
 
     @staticmethod
     def forward(
@@ -77,13 +54,13 @@ class RoPECached(_Rotation):
         reuse_freqs_front_part: bool,
         nope_first: bool,
         transpose_output: bool = False,
-    ) -> Tensor:
+    ) -> Any:
         options = rotate_style, reuse_freqs_front_part, nope_first, transpose_output
-        return _record(ctx, rope_cached_fwd, rope_cached_bwd, x, (cos, sin), options)
+        return rope_cached_fwd(x, cos, sin, *options)
 
 
 class RoPETHD(_Rotation):
-    """``rope_thd_fwd``, with ``rope_thd_bwd`` as its backward pass."""
+    """``rope_thd_fwd``."""
 
     @staticmethod
     def forward(
@@ -94,13 +71,13 @@ class RoPETHD(_Rotation):
         rotate_style: int,
         reuse_freqs_front_part: bool,
         nope_first: bool,
-    ) -> Tensor:
+    ) -> Any:
         options = rotate_style, reuse_freqs_front_part, nope_first
-        return _record(ctx, rope_thd_fwd, rope_thd_bwd, x, (cu_seqlens, freqs), options)
+        return rope_thd_fwd(x, cu_seqlens, freqs, *options)
 
 
 class RoPE2D(_Rotation):
-    """``rope_2d_fwd``, with ``rope_2d_bwd`` as its backward pass."""
+    """``rope_2d_fwd``."""
 
     @staticmethod
     def forward(
@@ -115,6 +92,6 @@ class RoPE2D(_Rotation):
         rotate_style: int,
         reuse_freqs_front_part: bool,
         nope_first: bool,
-    ) -> Tensor:
+    ) -> Any:
         options = img_height, img_width, rotate_style, reuse_freqs_front_part, nope_first
-        return _record(ctx, rope_2d_fwd, rope_2d_bwd, x, (cos_h, sin_h, cos_w, sin_w), options)
+        return rope_2d_fwd(x, cos_h, sin_h, cos_w, sin_w, *options)
