@@ -13,6 +13,7 @@ from vendor_reference import (
     assert_rounded,
     random,
     rotate,
+    route,  # noqa: F401
 )
 
 from ropekit.compat import aiter
