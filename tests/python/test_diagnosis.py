@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from porting import TRAINED, Port, cast, random_port
 
-from ropekit._diagnosis.sample import Source
+from ropekit._diagnosis.sample import Tensors
 from ropekit._diagnosis.search import diagnose
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -21,7 +21,7 @@ LLAMA3 = {
 
 def explain(before, after, positions=None):
     positions = None if positions is None else positions[None]
-    return diagnose(Source(before[None], after[None], positions))
+    return diagnose(Tensors(before[None], after[None], positions))
 
 
 def kinds(found):

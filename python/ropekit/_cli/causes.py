@@ -13,14 +13,14 @@ from ropekit._cli.dump import Dump
 from ropekit._cli.misreading import misreading
 from ropekit._cli.report import Report
 from ropekit._cli.settings_table import settings_table
-from ropekit._diagnosis.numbers import Array, relative_error, runs
-from ropekit._diagnosis.result import REVERSED, Diagnosis, Finding, differences, spell
-from ropekit._diagnosis.sample import Source
+from ropekit._diagnosis.numbers import Array, format_ranges, relative_error
+from ropekit._diagnosis.result import REVERSED, Diagnosis, Finding, differences, format_setting
+from ropekit._diagnosis.sample import Tensors
 from ropekit._diagnosis.search import diagnose
 
 _Trial = tuple[float, str, str]  # error, kind, message
 _TRIED_TOKENS = 256
-_MOST_JOINED_VALUES = 1 << 18  # a diagnosis reads every head of this many
+_MAX_JOINED_VALUES = 1 << 18  # a diagnosis reads every head of this many
 _NOT_CAUSES = (
     "open",
     "assumed_width",
@@ -35,7 +35,7 @@ def add_causes(report: Report, dump: Dump, failed: dict[str, Array], tolerance: 
     if misread := misreading(dump, failed, tolerance):
         _list_causes(report, {misread: list(failed)})
         return
-    tensors_of: dict[Finding, list[str]] = {}
+    names_by_cause: dict[Finding, list[str]] = {}
     shown: tuple[str, Diagnosis] | None = None
     for name, ours in failed.items():
         found = _diagnose(dump.normed[name], dump.roped[name])
@@ -51,30 +51,30 @@ def add_causes(report: Report, dump: Dump, failed: dict[str, Array], tolerance: 
             or [_unexplained(ours, dump.roped[name], tolerance)]
         )
         for cause in causes:
-            tensors_of.setdefault(cause, []).append(name)
+            names_by_cause.setdefault(cause, []).append(name)
 
-    _list_causes(report, tensors_of)
+    _list_causes(report, names_by_cause)
     if shown:
         report.say()
         report.say(f"What turned {shown[0]}_normed into {shown[0]}_roped", "bold")
         settings_table(report, shown[1])
 
 
-def _list_causes(report: Report, tensors_of: dict[Finding, list[str]]) -> None:
+def _list_causes(report: Report, names_by_cause: dict[Finding, list[str]]) -> None:
     report.say()
     report.say("Cause", "bold")
-    for cause, names in tensors_of.items():
+    for cause, names in names_by_cause.items():
         report.data["causes"].append(asdict(cause) | {"tensors": names})
         report.bullet(f"{' and '.join(names)}: {cause.message}")
 
 
 def _diagnose(before: Array, after: Array) -> Diagnosis:
-    return diagnose(Source(before[None], after[None]))
+    return diagnose(Tensors(before[None], after[None]))
 
 
 def _diagnose_together(dump: Dump, name: str, explained: str) -> Diagnosis | None:
     """A few tokens of k's few heads may settle nothing, and yet agree with what q shows."""
-    if dump.normed[explained].size > _MOST_JOINED_VALUES:
+    if dump.normed[explained].size > _MAX_JOINED_VALUES:
         return None
     before, after = (np.hstack([t[name], t[explained]]) for t in (dump.normed, dump.roped))
     found = _diagnose(before, after)
@@ -108,13 +108,13 @@ def _misused_tables(dump: Dump, name: str, tolerance: float) -> list[Finding]:
 
 
 class _Trials:
-    """Each usual mistake, led by the error that is left if the dump's maker made it."""
+    """Repeats each usual mistake on some tokens, and gives the error that is then left."""
 
     def __init__(self, dump: Dump, name: str) -> None:
         self.settings, self.window = dump.settings, dump.settings.window
         self.normed, self.roped = dump.normed[name], dump.roped[name]
-        self.few = slice(None, None, -(-len(self.normed) // _TRIED_TOKENS))
-        self.cos, self.sin = dump.cos[self.few], dump.sin[self.few]
+        self.tokens = slice(None, None, -(-len(self.normed) // _TRIED_TOKENS))
+        self.cos, self.sin = dump.cos[self.tokens], dump.sin[self.tokens]
 
     def _error(
         self,
@@ -123,22 +123,22 @@ class _Trials:
         pairing: str | None = None,
         pair: tuple[Array, Array] | None = None,
     ) -> float:
-        x, y = (tensor[self.few] for tensor in pair or (self.normed, self.roped))
+        x, y = (tensor[self.tokens] for tensor in pair or (self.normed, self.roped))
         keywords = replace(self.window, pairing=pairing or self.window.pairing).keywords()
         return relative_error(ropekit.apply(x, cos=cos, sin=sin, layout="thd", **keywords), y)
 
     def of_tables(self) -> Iterator[_Trial]:
-        unchanged = relative_error(self.normed[self.few], self.roped[self.few])
+        unchanged = relative_error(self.normed[self.tokens], self.roped[self.tokens])
         yield unchanged, "no_rotation", "No rotation at all: roped equals normed."
         yield self._error(self.cos, -self.sin), "reversed", REVERSED
         yield self._error(self.sin, self.cos), "cos_sin_swapped", "cos and sin are swapped."
 
     def of_pairings(self) -> Iterator[_Trial]:
         cos, sin, given = self.cos, self.sin, self.window.pairing
-        firsts, _ = self.window.moved(0).written()
+        firsts, _ = self.window.moved(0).output_channels()
         for pairing in (other for other in PAIRINGS if other != given):
             said = f"The pairing is {pairing}, not {given}"
-            own, partners = replace(self.window, pairing=pairing, offset=0).written()
+            own, partners = replace(self.window, pairing=pairing, offset=0).output_channels()
             as_laid_out = self._error(cos, sin, pairing)
             if np.array_equal(cos[:, own], cos[:, partners]):
                 yield as_laid_out, "pairing", f"{said}. If that is meant, pass --pairing {pairing}."
@@ -182,7 +182,9 @@ def _against_tables(found: Diagnosis, tables: Diagnosis) -> list[Finding]:
     ]
     return causes + [
         Finding(
-            d.setting, f"{d.name} is {spell(d.found)}, but the tables have {spell(d.expected)}."
+            d.setting,
+            f"{d.name} is {format_setting(d.found)}, "
+            f"but the tables have {format_setting(d.expected)}.",
         )
         for d in differences(found, tables)
     ]
@@ -196,6 +198,6 @@ def _unexplained(ours: Array, theirs: Array, tolerance: float) -> Finding:
     for axis, others in (("tokens", (1, 2)), ("heads", (0, 2)), ("channels", (0, 1))):
         wrong = squares.sum(axis=others) > tolerance**2 * sizes.sum(axis=others)
         if 0 < wrong.sum() < len(wrong):
-            places.append(f"{axis} {runs(np.flatnonzero(wrong))}")
+            places.append(f"{axis} {format_ranges(np.flatnonzero(wrong))}")
     where = f"The error lies in {' and '.join(places)}." if places else "The error is everywhere."
     return Finding("unexplained", f"No known mistake fits. {where}")

@@ -1,4 +1,4 @@
-"""The words that flags and a dump's note may hold."""
+"""The words that flags and a dump's ropekit.json may hold."""
 
 PAIRINGS = ("half", "interleaved", "interleaved_to_half")
 LAYOUTS = ("thd", "htd", "bshd", "bhsd", "sbhd")

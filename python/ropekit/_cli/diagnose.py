@@ -9,8 +9,8 @@ import ropekit
 from ropekit._cli import inputs, plots, reading, writing
 from ropekit._cli.report import MISMATCH, PASSED, Report, working
 from ropekit._cli.settings_table import settings_table
-from ropekit._diagnosis.result import Diagnosis, differences, settings_of, spell
-from ropekit._diagnosis.sample import Source
+from ropekit._diagnosis.result import Diagnosis, differences, format_setting, settings_of
+from ropekit._diagnosis.sample import Tensors
 from ropekit._diagnosis.search import diagnose
 
 
@@ -63,7 +63,7 @@ def run(arguments: Namespace) -> Report:
 
 def _source(
     files: list[reading.TensorFile], arguments: Namespace, model: ropekit.Rope | None
-) -> Source:
+) -> Tensors:
     before, after = (
         inputs.as_bshd(f.load(), f.path, arguments.layout, inputs.head_dim_of(f, arguments, model))
         for f in files
@@ -74,11 +74,11 @@ def _source(
             f"but should have {list(files[0].shape)} like {files[0].path}"
         )
     if arguments.positions is None:
-        return Source(before, after)
+        return Tensors(before, after)
     values = inputs.positions_of(arguments.positions, before.shape[1])
     if values.dtype.kind == "f":
         raise ValueError(f"the positions in {arguments.positions} must be whole numbers")
-    return Source(
+    return Tensors(
         before,
         after,
         inputs.spread_positions(values, arguments.positions, arguments.layout, before.shape[:2], 1)[
@@ -103,7 +103,7 @@ def _compare(report: Report, found: Diagnosis, expected: Diagnosis) -> None:
     if differing:
         report.say()
         report.say("Differs from the config", "bold red")
-        rows = [[d.name, spell(d.found), spell(d.expected)] for d in differing]
+        rows = [[d.name, format_setting(d.found), format_setting(d.expected)] for d in differing]
         report.table([["", "in the data", "in the config"], *rows], header=True)
     elif found.explained and found.pairing:
         report.say()

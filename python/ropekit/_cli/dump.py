@@ -1,4 +1,4 @@
-"""The dump of one layer: six raw files, and a note of its settings if ropekit wrote it."""
+"""The dump of one layer: six raw files, and ropekit.json with its settings if ropekit wrote it."""
 
 from __future__ import annotations
 
@@ -18,10 +18,18 @@ from ropekit._cli.inputs import axis_order
 from ropekit._diagnosis.numbers import Array
 from ropekit._diagnosis.windows import Window
 
-_NOTE = "ropekit.json"
-_DIGESTS = "sha256"  # the key in the note that tells which files ropekit wrote
+_METADATA = "ropekit.json"
+_DIGESTS = "sha256"  # the key that tells which files ropekit wrote
 _HASHED_BYTES = 1 << 20  # at a time
-FILES = ("q_normed.bin", "q_roped.bin", "k_normed.bin", "k_roped.bin", "cos.bin", "sin.bin", _NOTE)
+FILES = (
+    "q_normed.bin",
+    "q_roped.bin",
+    "k_normed.bin",
+    "k_roped.bin",
+    "cos.bin",
+    "sin.bin",
+    _METADATA,
+)
 
 
 @dataclass(frozen=True)
@@ -36,15 +44,15 @@ class Settings:
 
     @classmethod
     def of(cls, folder: Path, flags: dict[str, Any]) -> Settings:
-        path = folder / _NOTE
+        path = folder / _METADATA
         if not path.exists():
             return cls(**flags)
         try:
-            noted = cls(**{key: x for key, x in _read_note(folder).items() if key != _DIGESTS})
+            saved = cls(**{key: x for key, x in _read_metadata(folder).items() if key != _DIGESTS})
         except TypeError as error:
             raise ValueError(f"{path} is not a dump's settings: {error}") from None
         choices = {"pairing": PAIRINGS, "layout": LAYOUTS, "dtype": DTYPES}
-        for key, value in asdict(noted).items():
+        for key, value in asdict(saved).items():
             whole = type(value) is int and (value > 0 or key == "rotary_offset")
             if not (
                 value in choices[key]
@@ -52,7 +60,7 @@ class Settings:
                 else whole or (key, value) == ("rotary_dim", None)
             ):
                 raise ValueError(f"{path}: {key} can't be {value!r}")
-        return cls(**asdict(noted) | flags)
+        return cls(**asdict(saved) | flags)
 
     @property
     def window(self) -> Window:
@@ -81,14 +89,14 @@ class Dump:
                 f"{folder} is not a folder; a dump is one, with {', '.join(FILES[:6])}"
             )
         dtype, size = settings.dtype, settings.head_dim
-        cos, sin = _twins(
+        cos, sin = _read_equal_sizes(
             folder / "cos.bin", folder / "sin.bin", (-1, settings.window.width), dtype
         )
         normed, roped = {}, {}
         for name in "qk":
             shape = (-1, len(cos), size) if settings.heads_first else (len(cos), -1, size)
             try:
-                pair = _twins(
+                pair = _read_equal_sizes(
                     folder / f"{name}_normed.bin", folder / f"{name}_roped.bin", shape, dtype
                 )
             except ValueError as error:
@@ -114,18 +122,18 @@ class Dump:
             for name, tensor in zip(FILES, tensors, strict=False)
         }
         digests = {path.name: _digest(contents) for path, contents in files.items()}
-        note = json.dumps(asdict(self.settings) | {_DIGESTS: digests}, indent=2) + "\n"
-        writing.write(files | {folder / _NOTE: [note.encode()]})
+        metadata = json.dumps(asdict(self.settings) | {_DIGESTS: digests}, indent=2) + "\n"
+        writing.write(files | {folder / _METADATA: [metadata.encode()]})
 
 
-def _read_note(folder: Path) -> dict[str, Any]:
+def _read_metadata(folder: Path) -> dict[str, Any]:
     try:
-        note = json.loads((folder / _NOTE).read_bytes())
+        metadata = json.loads((folder / _METADATA).read_bytes())
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{folder / _NOTE} is not a dump's settings: {error}") from None
-    if not isinstance(note, dict):
-        raise ValueError(f"{folder / _NOTE} is not a dump's settings: it holds no JSON object")
-    return note
+        raise ValueError(f"{folder / _METADATA} is not a dump's settings: {error}") from None
+    if not isinstance(metadata, dict):
+        raise ValueError(f"{folder / _METADATA} is not a dump's settings: it holds no JSON object")
+    return metadata
 
 
 def _digest(pieces: Iterable[bytes | memoryview]) -> str:
@@ -138,16 +146,20 @@ def _digest(pieces: Iterable[bytes | memoryview]) -> str:
 def is_ropekits(path: Path) -> bool:
     """Whether a dump's file is still the one that `apply --dump` wrote.
 
-    A right port may write the very same bytes. The note is written last, so its file is newer.
+    A right port may write the very same bytes. But ropekit.json is written last, so a later file
+    is not ropekit's.
     """
     try:
-        noted = _read_note(path.parent)[_DIGESTS]
-        if path.name == _NOTE:
+        saved = _read_metadata(path.parent)[_DIGESTS]
+        if path.name == _METADATA:
             return True
-        if path.stat().st_mtime_ns > path.with_name(_NOTE).stat().st_mtime_ns or not path.is_file():
+        if (
+            path.stat().st_mtime_ns > path.with_name(_METADATA).stat().st_mtime_ns
+            or not path.is_file()
+        ):
             return False
         with path.open("rb") as stream:
-            return bool(noted[path.name] == _digest(iter(lambda: stream.read(_HASHED_BYTES), b"")))
+            return bool(saved[path.name] == _digest(iter(lambda: stream.read(_HASHED_BYTES), b"")))
     except (OSError, ValueError, KeyError, TypeError):
         return False
 
@@ -158,7 +170,9 @@ def foreign_files(folder: Path) -> list[str]:
     return [path.name for path in paths if os.path.lexists(path) and not is_ropekits(path)]
 
 
-def _twins(first: Path, second: Path, shape: tuple[int, ...], dtype: str) -> tuple[Array, Array]:
+def _read_equal_sizes(
+    first: Path, second: Path, shape: tuple[int, ...], dtype: str
+) -> tuple[Array, Array]:
     """Two files of one size. If they differ, the shorter is taken to be the damaged one."""
     sizes = {path: path.stat().st_size if path.exists() else -1 for path in (first, second)}
     short, long = sorted(sizes, key=sizes.__getitem__)
@@ -173,6 +187,6 @@ def _twins(first: Path, second: Path, shape: tuple[int, ...], dtype: str) -> tup
 def per_channel(table: Array, window: Window) -> Array:
     """A table with one value per pair, spread over the pair's two channels."""
     result = np.empty((len(table), window.width), table.dtype)
-    for channels in window.moved(0).written():
+    for channels in window.moved(0).output_channels():
         result[:, channels] = table
     return result

@@ -179,9 +179,9 @@ def model_of(arguments: Namespace, **overrides: Any) -> ropekit.Rope | None:
 
 
 def head_dim_of(
-    stored: reading.TensorFile, arguments: Namespace, model: ropekit.Rope | None
+    file: reading.TensorFile, arguments: Namespace, model: ropekit.Rope | None
 ) -> int | None:
     """The flag's, else the model's. A window at the head's end fits heads of any size."""
-    if arguments.head_dim or model is None or (model.rotary_offset < 0 and len(stored.shape) > 2):
+    if arguments.head_dim or model is None or (model.rotary_offset < 0 and len(file.shape) > 2):
         return arguments.head_dim or None
     return model.head_dim

@@ -10,8 +10,8 @@ from typing import Any
 from ropekit._cli import plots, writing
 from ropekit._cli.inputs import files_named, given
 from ropekit._cli.report import Report
-from ropekit._diagnosis.numbers import runs
-from ropekit._diagnosis.result import spell
+from ropekit._diagnosis.numbers import format_ranges
+from ropekit._diagnosis.result import format_setting
 from ropekit._diagnosis.windows import Window
 from ropekit._rope_settings import describe_config
 
@@ -29,7 +29,7 @@ def run(arguments: Namespace) -> Report:
         report.say()
         report.say(title if layer["settings"] else f"{title}: no RoPE", "bold")
         rows = [
-            [label, runs(layer[key], limit=12)]
+            [label, format_ranges(layer[key], limit=12)]
             for key, label in (("layers", "layers"), ("layers_without_rope", "without RoPE"))
             if layer[key]
         ]
@@ -38,8 +38,8 @@ def run(arguments: Namespace) -> Report:
             keywords = {"layer_type": layer["layer_type"]} if model["needs_layer_type"] else {}
             listed = "".join(f", {key}={value!r}" for key, value in (keywords | overrides).items())
             layer["call"] = f"ropekit.Rope.from_config({arguments.config!r}{listed})"
-            speeds = map(abs, layer["frequencies"])
-            layer["wavelengths"] = [math.tau / speed if speed else math.inf for speed in speeds]
+            inv_freq = map(abs, layer["frequencies"])
+            layer["wavelengths"] = [math.tau / value if value else math.inf for value in inv_freq]
             wavelengths[title] = layer["wavelengths"]
             rows += _rows(layer)
         report.table(rows)
@@ -67,9 +67,9 @@ def _rows(layer: dict[str, Any]) -> list[list[str]]:
         "the whole head" if width == size else f"{width} channels, {offset}..{offset + width - 1}"
     )
     finite = [length for length in layer["wavelengths"] if length < math.inf] or [math.inf]
-    still = layer["wavelengths"].count(math.inf)
+    unrotated = layer["wavelengths"].count(math.inf)
     lengths = f"{min(finite):.3g} to {max(finite):,.0f} positions" + (
-        f"; {still} pairs stand still" if still else ""
+        f"; {unrotated} pairs stand still" if unrotated else ""
     )
     if min(layer["frequencies"]) < 0:
         lengths += "; the pairs turn backwards"
@@ -80,10 +80,10 @@ def _rows(layer: dict[str, Any]) -> list[list[str]]:
         ("window", window, ["rotary_dim", "rotary_offset"]),
         (
             "theta",
-            spell(settings.get("theta", "none: the frequencies are listed")),
+            format_setting(settings.get("theta", "none: the frequencies are listed")),
             ["theta", "inv_freq"],
         ),
-        ("scaling", spell(settings.get("scaling", "none")), ["scaling"]),
+        ("scaling", format_setting(settings.get("scaling", "none")), ["scaling"]),
         ("amplitude", f"{layer['attention_factor']:.6g} on cos and sin", []),
         ("axes", _axes(settings.get("axes")), ["axes"]),
         ("wavelengths", lengths + (", at short context" if layer["needs_seq_len"] else ""), []),

@@ -14,13 +14,16 @@ from ropekit._diagnosis.numbers import Array, relative_error
 from ropekit._diagnosis.result import Finding
 
 _HEAD_DIMS = (32, 40, 48, 64, 72, 80, 88, 96, 104, 112, 128, 160, 192, 256, 512)
+_GROSS_SHARE, _CLOSE = 0.25, 0.05  # a misread type puts this share of values further off than this
 _LAST, _ALL = slice(-16, None), slice(None)  # tokens
 
 
 def misreading(dump: Dump, failed: dict[str, Array], tolerance: float) -> Finding | None:
     given = dump.settings
     # A wider type hides every other value, so it would also seem to explain a few wrong ones.
-    is_gross = all(_share_unlike(ours, dump.roped[name]) > 0.25 for name, ours in failed.items())
+    is_gross = all(
+        _share_unlike(ours, dump.roped[name]) > _GROSS_SHARE for name, ours in failed.items()
+    )
     dtypes = DTYPES if is_gross else [given.dtype]
     sizes = dict.fromkeys((given.head_dim, *_HEAD_DIMS))
     for dtype, head_dim, per_pair in product(dtypes, sizes, (False, True)):
@@ -41,7 +44,7 @@ def misreading(dump: Dump, failed: dict[str, Array], tolerance: float) -> Findin
 def _share_unlike(ours: Array, theirs: Array) -> float:
     with np.errstate(all="ignore"):
         ours, theirs = (x[_LAST].astype(np.float64) for x in (ours, theirs))
-        return 1 - float(np.isclose(ours, theirs, rtol=0.05, atol=0).mean())
+        return 1 - float(np.isclose(ours, theirs, rtol=_CLOSE, atol=0).mean())
 
 
 def _error(dump: Dump, settings: Settings, per_pair: bool, tokens: slice) -> float:

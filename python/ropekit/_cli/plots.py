@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from ropekit._diagnosis.numbers import Array
     from ropekit._diagnosis.result import Diagnosis
 
-_MOST_ROWS = 256
+_MAX_ROWS = 256
 
 
 @contextmanager
@@ -42,7 +42,7 @@ def errors(path: Path, tensors: Mapping[str, Array]) -> None:
             tokens, _, channels = error.shape
             # Take the worst of neighbouring tokens, since resampling could drop a single bad one.
             rows = np.maximum.reduceat(
-                error.max(axis=1), np.arange(0, tokens, -(-tokens // _MOST_ROWS))
+                error.max(axis=1), np.arange(0, tokens, -(-tokens // _MAX_ROWS))
             )
             extent = (-0.5, channels - 0.5, tokens - 0.5, -0.5)
             top = float(rows[np.isfinite(rows)].max(initial=0)) or 1
@@ -87,7 +87,7 @@ def frequencies(path: Path, found: Diagnosis, config: Diagnosis | None) -> None:
 def wavelengths(path: Path, layer_types: Mapping[str, Sequence[float]]) -> None:
     with _panels(path, 1) as (panel,):
         lines = [panel.semilogy(lengths, ".-")[0] for lengths in layer_types.values()]
-        panel.set(title="Wavelength of each pair", xlabel="pair", ylabel="positions per turn")
+        panel.set(title="Wavelength of each pair", xlabel="pair", ylabel="positions per revolution")
         panel.grid(alpha=0.3)
         for text in panel.legend(lines, list(map(printable, layer_types))).get_texts():
             text.set_parse_math(False)

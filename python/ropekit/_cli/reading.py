@@ -117,37 +117,37 @@ def find(argument: str, shape: tuple[int, ...] | None, dtype: str | None) -> Ten
             f"{path} is empty, but needs a header of at least 8 bytes and then its values"
         )
     if suffix == ".safetensors":
-        stored = _in_safetensors(path, name, size)
+        file = _in_safetensors(path, name, size)
     elif suffix == ".npy":
-        stored = _in_npy(path, None)
+        file = _in_npy(path, None)
     else:
         with _archive(path) as archive:
             members = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
         info = members[_choose(path, name, members)]
-        stored, size = _in_npy(path, info.filename), info.file_size
-    if min(stored.shape, default=1) <= 0:
-        raise ValueError(f"{path} holds no values: its shape is {list(stored.shape)}")
+        file, size = _in_npy(path, info.filename), info.file_size
+    if min(file.shape, default=1) <= 0:
+        raise ValueError(f"{path} holds no values: its shape is {list(file.shape)}")
     _require_size(
         path,
         size,
-        stored.start + stored.size * stored.dtype.itemsize,
-        f"{list(stored.shape)} values",
+        file.start + file.size * file.dtype.itemsize,
+        f"{list(file.shape)} values",
     )
     if suffix == ".safetensors":
         _check_offsets(path)
-    return stored
+    return file
 
 
 def find_floats(argument: str, shape: tuple[int, ...] | None, dtype: str | None) -> TensorFile:
-    stored = find(argument, shape, dtype)
-    if stored.dtype.name in DTYPES:
-        return stored
+    file = find(argument, shape, dtype)
+    if file.dtype.name in DTYPES:
+        return file
     # NumPy saves bfloat16 as two nameless bytes, and people save its bits as integers.
-    dtype = dtype or ("bfloat16" if stored.dtype.str[1:] == "V2" else None)
-    if dtype and stored.dtype.kind in "iuV" and stored.dtype.itemsize == np.dtype(dtype).itemsize:
-        return replace(stored, bits_of=dtype)
+    dtype = dtype or ("bfloat16" if file.dtype.str[1:] == "V2" else None)
+    if dtype and file.dtype.kind in "iuV" and file.dtype.itemsize == np.dtype(dtype).itemsize:
+        return replace(file, bits_of=dtype)
     raise ValueError(
-        f"{stored.path} holds {stored.dtype.name}, but floating-point values are needed; "
+        f"{file.path} holds {file.dtype.name}, but floating-point values are needed; "
         "if these are their bits, name their type with --dtype"
     )
 

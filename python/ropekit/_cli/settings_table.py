@@ -1,13 +1,13 @@
 """A diagnosis's settings, as `check` and `diagnose` show them."""
 
 from ropekit._cli.report import Report
-from ropekit._diagnosis.result import SETTINGS, Diagnosis, spell
+from ropekit._diagnosis.result import SETTINGS, Diagnosis, format_setting
 
 
 def settings_table(report: Report, found: Diagnosis) -> None:
     values = {setting: getattr(found, setting) for setting in SETTINGS}
     rows = [
-        [setting, "open" if value is None else spell(value)]
+        [setting, "open" if value is None else format_setting(value)]
         for setting, value in values.items()
         if (value is not None or setting in found.open) and (setting, value) != ("blocks", 1)
     ]

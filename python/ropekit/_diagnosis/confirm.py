@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 import ropekit
-from ropekit._diagnosis.angles import Noise, float32_slack
+from ropekit._diagnosis.angles import MAX_CHI_SQUARE, Noise, float32_variance, max_mean_chi_square
 from ropekit._diagnosis.fit import Fit
 from ropekit._diagnosis.numbers import Array
 from ropekit._diagnosis.sample import Sample
@@ -13,7 +13,7 @@ from ropekit._diagnosis.windows import Window
 
 
 def rotate(sample: Sample, window: Window, fit: Fit, amplitude: float) -> Array:
-    angles = fit.convention.sign * fit.angles(sample.steps)
+    angles = fit.convention.sign * fit.angles(sample.relative_positions)
     cos, sin = amplitude * np.cos(angles), amplitude * np.sin(angles)
     if fit.convention.swapped:
         cos, sin = sin, cos
@@ -22,22 +22,23 @@ def rotate(sample: Sample, window: Window, fit: Fit, amplitude: float) -> Array:
     )
 
 
-def squared_errors(
+def chi_square(
     sample: Sample, window: Window, fit: Fit, noise: Noise, predicted: Array, amplitude: float
 ) -> Array:
-    """Each value's squared error, in standard deviations of its pair."""
-    (p, q), (u, v) = window.read(), window.written()
+    """Of each value, with a variance that follows its pair's length."""
+    inputs, outputs = np.array(window.input_channels()), np.array(window.output_channels())
     power = sample.before**2
-    power[..., u] = power[..., v] = amplitude**2 * (power[..., p] + power[..., q])
-    slack = np.zeros((len(power), 1, sample.head_dim))
-    slack[:, 0, u] = slack[:, 0, v] = float32_slack(
-        fit.angles(sample.steps), fit.spectrum.frequencies()
-    )
-    variances = noise.variance(2 * power, power) + slack * power
+    power[..., outputs] = amplitude**2 * power[..., inputs].sum(axis=-2, keepdims=True)
+    angle_variances = np.zeros((len(power), 1, sample.head_dim))
+    angles, inv_freq = fit.angles(sample.relative_positions), fit.frequencies.inv_freq()
+    angle_variances[:, 0, outputs] = float32_variance(angles, inv_freq)[:, None]
+    variances = noise.variance(2 * power, power) + angle_variances * power
     return np.asarray((sample.after - predicted) ** 2 / variances)
 
 
 def wrong_values(squares: Array) -> Array:
     """Values that are far off, and those of a head's row that is a little off throughout."""
-    row_limit = 3 + 60 / squares.shape[2]
-    return np.asarray((squares > 64) | (squares.mean(axis=2, keepdims=True) > row_limit))
+    row_limit = max_mean_chi_square(squares.shape[2] // 2)  # a pair's errors go together
+    return np.asarray(
+        (squares > MAX_CHI_SQUARE) | (squares.mean(axis=2, keepdims=True) > row_limit)
+    )

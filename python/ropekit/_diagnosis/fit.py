@@ -1,4 +1,4 @@
-"""One account of the measured angles."""
+"""One explanation of the measured angles."""
 
 from __future__ import annotations
 
@@ -6,20 +6,22 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ropekit._diagnosis.angles import Angles
+from ropekit._diagnosis.angles import MeasuredAngles
+from ropekit._diagnosis.frequencies import Frequencies
 from ropekit._diagnosis.lines import Lines
 from ropekit._diagnosis.numbers import ROUNDING_ERROR, Array, rounded, wrap
-from ropekit._diagnosis.spectra import Spectrum
+
+_TIE_MARGIN = 1 / 32  # of a rounding error
 
 
 @dataclass(frozen=True)
 class Convention:
-    """Swapping cos and sin turns by a right angle less the true angle."""
+    """The sign of sin, and whether cos and sin are swapped, which gives pi/2 less the angle."""
 
     sign: int = 1
     swapped: bool = False
 
-    def undo(self, angles: Angles) -> Angles:
+    def to_standard(self, angles: MeasuredAngles) -> MeasuredAngles:
         values = np.pi / 2 - angles.values if self.swapped else angles.values
         return replace(angles, values=wrap(self.sign * values))
 
@@ -34,49 +36,57 @@ class Rounding:
     dtype: str = "float64"
     parts: tuple[str, ...] = ()
 
-    def angles(self, positions: Array, frequencies: Array) -> Array:
-        def kept(part: str, values: Array) -> Array:
+    def angles(self, positions: Array, inv_freq: Array) -> Array:
+        def cast(part: str, values: Array) -> Array:
             if part not in self.parts:
                 return values
             return np.nan_to_num(rounded(values, self.dtype), posinf=0, neginf=0)
 
-        return kept("angles", kept("positions", positions) * kept("frequencies", frequencies))
+        return cast("angles", cast("positions", positions) * cast("frequencies", inv_freq))
 
 
 @dataclass(frozen=True)
 class Fit:
-    spectrum: Spectrum
+    frequencies: Frequencies
     convention: Convention
-    starts: tuple[int, ...]  # the first positions that fit, best first
+    starts: tuple[int, ...]  # those that fit, best first
     rounding: Rounding = Rounding()
-    strays: Array | None = None  # what each token's position is off by, where they are irregular
-    nudges: Array | None = None  # relative, of each token's frequencies before the rounding
+    position_errors: Array | None = None  # of each token, where the positions are uneven
+    tie_breaks: Array | None = None  # relative changes to each token's frequencies
     lines: Lines | None = None
-    rival: Spectrum | None = None  # another kind of scaling that fits too
+    alternative: Frequencies | None = None  # another kind of scaling that fits too
 
-    def positions(self, steps: Array) -> Array:
-        return np.asarray(self.starts[0] + steps + (0 if self.strays is None else self.strays))
+    def positions(self, relative_positions: Array) -> Array:
+        return np.asarray(
+            self.starts[0]
+            + relative_positions
+            + (0 if self.position_errors is None else self.position_errors)
+        )
 
-    def angles(self, steps: Array) -> Array:
-        frequencies = self.spectrum.frequencies()
-        if self.nudges is not None:
-            missing = len(frequencies) - self.nudges.shape[1]
-            frequencies = frequencies * (1 + np.pad(self.nudges, ((0, 0), (0, missing))))
-        return self.rounding.angles(self.positions(steps)[:, None], frequencies)
+    def angles(self, relative_positions: Array) -> Array:
+        inv_freq = self.frequencies.inv_freq()
+        if self.tie_breaks is not None:
+            missing = len(inv_freq) - self.tie_breaks.shape[1]
+            inv_freq = inv_freq * (1 + np.pad(self.tie_breaks, ((0, 0), (0, missing))))
+        return self.rounding.angles(self.positions(relative_positions)[:, None], inv_freq)
 
-    def with_ties_broken(self, angles: Angles) -> Fit:
+    def with_ties_broken(self, angles: MeasuredAngles) -> Fit:
         """A value almost halfway between two 16-bit numbers may have gone to either."""
         if not {"angles", "frequencies"} & set(self.rounding.parts):
             return self
-        tie = ROUNDING_ERROR[self.rounding.dtype] / 32
-        up, down = (replace(self, nudges=np.full_like(angles.values, x)) for x in (tie, -tie))
-        above, below = (abs(wrap(angles.values - fit.angles(angles.steps))) for fit in (up, down))
-        return replace(self, nudges=np.where(above < below, tie, -tie))
+        tie = _TIE_MARGIN * ROUNDING_ERROR[self.rounding.dtype]
+        up, down = (replace(self, tie_breaks=np.full_like(angles.values, x)) for x in (tie, -tie))
+        above, below = (
+            abs(wrap(angles.values - fit.angles(angles.relative_positions))) for fit in (up, down)
+        )
+        return replace(self, tie_breaks=np.where(above < below, tie, -tie))
 
-    def matches(self, angles: Angles) -> bool:
-        predicted = self.angles(angles.steps)
-        return self.convention.undo(angles).match(predicted, self.spectrum.frequencies())
+    def matches(self, angles: MeasuredAngles) -> bool:
+        predicted = self.angles(angles.relative_positions)
+        return self.convention.to_standard(angles).match(predicted, self.frequencies.inv_freq())
 
     def with_pairs(self, pairs: int) -> Fit:
-        rival = self.rival and self.rival.with_pairs(pairs)
-        return replace(self, spectrum=self.spectrum.with_pairs(pairs), rival=rival)
+        alternative = self.alternative and self.alternative.with_pairs(pairs)
+        return replace(
+            self, frequencies=self.frequencies.with_pairs(pairs), alternative=alternative
+        )

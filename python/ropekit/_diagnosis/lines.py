@@ -1,4 +1,4 @@
-"""Each pair's angle as a straight line in the position. Its slope is the pair's frequency."""
+"""Fits a straight line to each pair's angle against the position. Its slope is the frequency."""
 
 from __future__ import annotations
 
@@ -6,12 +6,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ropekit._diagnosis.angles import Angles, float32_slack
-from ropekit._diagnosis.numbers import TINY, TURN, Array, wrap
+from ropekit._diagnosis.angles import MeasuredAngles, float32_variance
+from ropekit._diagnosis.numbers import TINY, TWO_PI, Array, wrap
 
-_SHORT_GAPS = 24
-_MOST_TRIAL_SLOPES = 1 << 15
-_SAFE_PHASE_ERROR = 0.6  # one standard deviation at which whole turns can still be counted
+MAX_UNWRAP_SIGMA = 0.6  # radians. A prediction this good misses by half a revolution at 5 sigma.
+_SHORT_GAPS = 24  # how many of the gaps between tokens give the first guess of a slope
+_MAX_GAP_RATIO = 64  # between the longest of those and the shortest
+_TRIALS_PER_POSITION, _MAX_TRIAL_SLOPES = 32, 1 << 15
+_MAX_TRIAL_WEIGHT = 1e4  # so that one precise token can't outvote the rest
+_MAX_POSITION_SCATTER = 0.2  # what float32 angles amount to, at the longest positions
+_MAX_BENT_SHARE = 0.2  # of the pairs
 
 
 @dataclass(frozen=True)
@@ -23,95 +27,99 @@ class Lines:
     phases: Array
     phase_variances: Array
     centres: Array
-    straight: bool
+    are_straight: bool
 
-    def _phase_error(self, start: int, frequencies: Array) -> tuple[Array, Array]:
-        predicted = frequencies * (start + self.centres)
-        variances = self.phase_variances + float32_slack(predicted, frequencies)
+    def _phase_error(self, start: int, inv_freq: Array) -> tuple[Array, Array]:
+        predicted = inv_freq * (start + self.centres)
+        variances = self.phase_variances + float32_variance(predicted, inv_freq)
         return wrap(self.phases - predicted), variances
 
-    def slope_squares(self, frequencies: Array) -> Array:
-        return np.asarray((self.slopes - frequencies) ** 2 / self.slope_variances)
+    def slope_chi_square(self, inv_freq: Array) -> Array:
+        return np.asarray((self.slopes - inv_freq) ** 2 / self.slope_variances)
 
-    def squares(self, start: int, frequencies: Array) -> Array:
-        """The squared errors of all slopes and phases, in standard deviations."""
-        error, variances = self._phase_error(start, frequencies)
-        return np.concatenate([self.slope_squares(frequencies), error**2 / variances])
+    def chi_square(self, start: int, inv_freq: Array) -> Array:
+        """Of all slopes and phases."""
+        error, variances = self._phase_error(start, inv_freq)
+        return np.concatenate([self.slope_chi_square(inv_freq), error**2 / variances])
 
-    def anchored(self, start: int, guess: Array, guess_variances: Array) -> tuple[Array, Array]:
-        """Frequencies and their variances, given the first position.
+    def through_origin(
+        self, start: int, guess: Array, guess_variances: Array
+    ) -> tuple[Array, Array]:
+        """Frequencies and their variances, given the start.
 
-        Every line passes through zero at position 0. That long lever sharpens a frequency, where
-        the guess is good enough to count the whole turns in between.
+        Every angle is 0 at position 0. That distant point makes a slope far more precise, if the
+        guess is good enough to count the revolutions in between.
         """
-        lever = start + self.centres
+        positions = start + self.centres
         error, variances = self._phase_error(start, guess)
-        countable = guess_variances * lever**2 < _SAFE_PHASE_ERROR**2
-        weights = countable * lever / variances
-        information = 1 / self.slope_variances + weights * lever
-        pull = (self.slopes - guess) / self.slope_variances + weights * error
-        return guess + pull / information, 1 / information
+        unwrapped = guess_variances * positions**2 < MAX_UNWRAP_SIGMA**2
+        weights = unwrapped * positions / variances
+        information = 1 / self.slope_variances + weights * positions
+        gradient = (self.slopes - guess) / self.slope_variances + weights * error
+        return guess + gradient / information, 1 / information
 
 
-def acceptable(squares: Array) -> bool:
-    return bool(squares.max() < 42 and squares.sum() < 1.5 * len(squares) + 16)
+def passes_chi_square(squares: Array) -> bool:
+    """A chi-square test: no residual above 6.5 sigma, and the sum near its degrees of freedom."""
+    max_residual, variance_margin, chance_margin = 6.5, 1.5, 16
+    max_sum = variance_margin * len(squares) + chance_margin
+    return bool(squares.max() < max_residual**2 and squares.sum() < max_sum)
 
 
-def fit_lines(angles: Angles) -> Lines:
-    """Needs two different positions."""
-    order = np.argsort(angles.steps, kind="stable")
-    steps = angles.steps[order].astype(np.float64)
+def fit_lines(angles: MeasuredAngles) -> Lines:
+    """Weighted least squares. It needs two different positions."""
+    order = np.argsort(angles.relative_positions, kind="stable")
+    positions = angles.relative_positions[order].astype(np.float64)
     values, weights = angles.values[order], 1 / angles.variances[order]
+    tokens, span = len(positions), np.ptp(positions)
 
-    slopes, origin = _rough_slopes(steps, values, weights)
+    slopes, origin = _rough_slopes(positions, values, weights)
     # Take in twice the tokens each round, so that the line so far unwraps their phases.
-    nearest = np.argsort(np.abs(steps - origin), kind="stable")
-    steps, values, weights = steps[nearest], values[nearest], weights[nearest]
+    nearest = np.argsort(np.abs(positions - origin), kind="stable")
+    positions, values, weights = positions[nearest], values[nearest], weights[nearest]
     count = 4
     while True:
         count *= 2
-        at, seen, weight = steps[:count, None], values[:count], weights[:count]
+        at, seen, weight = positions[:count, None], values[:count], weights[:count]
         total = weight.sum(axis=0)
         centres = (weight * at).sum(axis=0) / total
-        levers = at - centres
-        phases = np.angle((weight * np.exp(1j * (seen - slopes * levers))).sum(axis=0))
-        errors = wrap(seen - slopes * levers - phases)
-        leverage = (weight * levers**2).sum(axis=0) + TINY
-        change = (weight * levers * errors).sum(axis=0) / leverage
+        centred = at - centres
+        phases = np.angle((weight * np.exp(1j * (seen - slopes * centred))).sum(axis=0))
+        errors = wrap(seen - slopes * centred - phases)
+        information = (weight * centred**2).sum(axis=0) + TINY
+        change = (weight * centred * errors).sum(axis=0) / information
         shift = (weight * errors).sum(axis=0) / total
-        slopes, phases, errors = slopes + change, phases + shift, errors - change * levers - shift
-        if count >= len(steps):
+        slopes, phases, errors = slopes + change, phases + shift, errors - change * centred - shift
+        if count >= tokens:
             break
 
-    scatter = (weights * errors**2).sum(axis=0) / max(len(steps) - 2, 1)
+    mean_chi_square = (weights * errors**2).sum(axis=0) / max(tokens - 2, 1)
     # A pair that hardly moves between tokens is rounded alike at each, and averaging gains nothing.
-    travel = np.abs(slopes) * np.ptp(steps) / (2 * angles.noise.unit)
-    repeats = 1 if angles.noise.level else len(steps) / np.clip(travel, 1, len(steps))
-    inflation = np.maximum(scatter, repeats)
-    # Float32 angles scatter by a fraction of one step, at the longest positions.
-    bent = (scatter > 9) & (scatter * len(steps) / total > (0.2 * slopes) ** 2)
-    straight = bool(bent.mean() < 0.2)
-    # That scatter is a sawtooth, and a slow one passes for a slope.
-    teeth = (np.sqrt(scatter * len(steps) / total) / (np.abs(slopes) + TINY))[scatter > 1.5]
-    tilt = 3 * np.median(teeth) * slopes / np.ptp(steps) if len(teeth) > 1 and len(steps) > 8 else 0
-    return Lines(
-        slopes, inflation / leverage + tilt**2, phases, inflation / total, centres, straight
-    )
+    distinct_angles = np.clip(np.abs(slopes) * span / (2 * angles.noise.sigma), 1, tokens)
+    inflation = np.maximum(mean_chi_square, 1 if angles.noise.level else tokens / distinct_angles)
+    position_scatter = np.sqrt(mean_chi_square * tokens / total) / (np.abs(slopes) + TINY)
+    bent = (mean_chi_square > 3**2) & (position_scatter > _MAX_POSITION_SCATTER)
+    # The rounding error of float32 angles is a sawtooth in the position. A slow one tilts the line.
+    sawtooth = position_scatter[mean_chi_square > 1.5]
+    tilt = 3 * np.median(sawtooth) * slopes / span if len(sawtooth) > 1 and tokens > 8 else 0
+    slope_variances = inflation / information + tilt**2
+    are_straight = bool(bent.mean() < _MAX_BENT_SHARE)
+    return Lines(slopes, slope_variances, phases, inflation / total, centres, are_straight)
 
 
-def _rough_slopes(steps: Array, values: Array, weights: Array) -> tuple[Array, float]:
-    """Slopes from the closest tokens alone, and a step at which tokens are that close."""
-    gaps = np.diff(steps)
+def _rough_slopes(positions: Array, values: Array, weights: Array) -> tuple[Array, float]:
+    """A periodogram over the closest tokens alone, and a position at which they are that close."""
+    gaps = np.diff(positions)
     short = np.argsort(np.where(gaps > 0, gaps, np.inf), kind="stable")[:_SHORT_GAPS]
-    short = short[(gaps[short] > 0) & (gaps[short] <= 64 * gaps[short[0]])]
-    trust = np.sqrt(np.minimum(np.minimum(weights[short], weights[short + 1]), 1e4))
-    turns = trust * np.exp(1j * (values[short + 1] - values[short]))
-    count = int(min(32 * gaps[short].max(), _MOST_TRIAL_SLOPES))
-    trials = np.fft.fftfreq(count) * TURN
-    agreement = (np.exp(-1j * trials[:, None] * gaps[short]) @ turns).real
-    # Among slopes that the gaps can't tell apart, take the slowest.
+    short = short[(gaps[short] > 0) & (gaps[short] <= _MAX_GAP_RATIO * gaps[short[0]])]
+    gaps = gaps[short]
+    weight = np.sqrt(np.minimum(np.minimum(weights[short], weights[short + 1]), _MAX_TRIAL_WEIGHT))
+    increments = weight * np.exp(1j * (values[short + 1] - values[short]))
+    trials = TWO_PI * np.fft.fftfreq(int(min(_TRIALS_PER_POSITION * gaps.max(), _MAX_TRIAL_SLOPES)))
+    agreement = (np.exp(-1j * trials[:, None] * gaps) @ increments).real
+    # Among aliases, take the slowest.
     slopes = trials[(agreement * (1 - 1e-6 * np.abs(trials))[:, None]).argmax(axis=0)]
-    lever = trust * gaps[short, None]
-    errors = np.angle(turns * np.exp(-1j * slopes * gaps[short, None]))
-    slopes = slopes + (lever * errors).sum(axis=0) / (lever * gaps[short, None]).sum(axis=0)
-    return slopes, float(steps[short[0]])
+    weighted_gaps = weight * gaps[:, None]
+    errors = np.angle(increments * np.exp(-1j * slopes * gaps[:, None]))
+    slopes += (weighted_gaps * errors).sum(axis=0) / (weighted_gaps * gaps[:, None]).sum(axis=0)
+    return slopes, float(positions[short[0]])

@@ -11,7 +11,7 @@ import numpy.typing as npt
 
 Array: TypeAlias = npt.NDArray[Any]
 
-TURN = 2 * np.pi
+TWO_PI = 2 * np.pi
 TINY = 1e-150  # keeps a division finite, even when squared
 
 # The largest relative error of one rounding, coarsest first.
@@ -25,7 +25,7 @@ ROUNDING_ERROR = {
 
 def wrap(angles: Array) -> Array:
     """The same angles, in [-pi, pi]."""
-    return np.asarray(angles - TURN * np.rint(angles / TURN))
+    return np.asarray(angles - TWO_PI * np.rint(angles / TWO_PI))
 
 
 def rounded(values: Array, dtype: str) -> Array:
@@ -53,20 +53,20 @@ def round_numbers(value: float, tolerance: float, digits: int = 3) -> list[float
     return list(dict.fromkeys(x for x in near if abs(x - value) <= tolerance * value))
 
 
-def runs(values: Iterable[int], limit: int = 6) -> str:
+def format_ranges(values: Iterable[int], limit: int = 6) -> str:
     """Such as "0..31, 0..15, 7 (4 times)"."""
     groups: list[list[int]] = []
     for value in values:
         last = groups[-1] if groups else []
-        steps = {last[1] - last[0]} if len(last) > 1 else {0, 1}
-        if last and value - last[-1] in steps:
+        strides = {last[1] - last[0]} if len(last) > 1 else {0, 1}
+        if last and value - last[-1] in strides:
             last.append(value)
         else:
             groups.append([value])
 
-    def spell(group: list[int]) -> str:
+    def describe(group: list[int]) -> str:
         if group[0] != group[-1]:
             return f"{group[0]}..{group[-1]}"
         return f"{group[0]} ({len(group)} times)" if len(group) > 1 else f"{group[0]}"
 
-    return ", ".join(map(spell, groups[:limit])) + (", ..." if len(groups) > limit else "")
+    return ", ".join(map(describe, groups[:limit])) + (", ..." if len(groups) > limit else "")

@@ -1,7 +1,7 @@
-"""Frequencies and a first position, for angles that grow evenly from token to token.
+"""Frequencies and a first position, for angles that are linear in the position.
 
-The simplest formula that fits is the answer. The slopes suggest the formula and a few first
-positions; the phases then test each of those positions, and sharpen the formula.
+The simplest formula that fits is the answer. The slopes suggest the formula and a few
+starts; the phases then test each start, and refine the formula.
 """
 
 from __future__ import annotations
@@ -12,31 +12,35 @@ from functools import cached_property
 
 import numpy as np
 
-from ropekit._diagnosis.angles import Angles
+from ropekit._diagnosis.angles import MeasuredAngles
 from ropekit._diagnosis.fit import Convention, Fit
-from ropekit._diagnosis.lines import Lines, acceptable, fit_lines
-from ropekit._diagnosis.spectra import RAMPS, Formula, Listed, Spectrum, fit_formula
-from ropekit._diagnosis.starts import likely_starts, rarity
+from ropekit._diagnosis.frequencies import RAMPS, Formula, Frequencies, FrequencyList, fit_formula
+from ropekit._diagnosis.lines import Lines, fit_lines, passes_chi_square
+from ropekit._diagnosis.positions import likely_starts, neg_log_prior
 
 _STARTS_TRIED = 24
 _RAMP_GUESSES = 4
-DECISIVE = 12  # the difference in -2 log likelihood that settles a choice
+DECISIVE_COST = 12  # a likelihood ratio of 400, which settles a choice
+_SIGN_PAIRS, _SIGN_SIGMAS = 8, 8  # the first pairs' slopes, in sigmas, must add up to this
+_MIN_TOKENS_FOR_LIST = 4
+_MAX_REFINEMENTS = 6
+_HOPELESS_CHI_SQUARE = 100  # a mean
 
 
-class Regular:
+class RegularSearch:
     """The search under one convention."""
 
-    def __init__(self, angles: Angles, convention: Convention) -> None:
+    def __init__(self, angles: MeasuredAngles, convention: Convention) -> None:
         self.angles, self.convention = angles, convention
-        self.lines = fit_lines(convention.undo(angles))
+        self.lines = fit_lines(convention.to_standard(angles))
 
     @classmethod
-    def under_likely_conventions(cls, angles: Angles) -> list[Regular]:
-        if np.ptp(angles.steps) == 0:
+    def under_likely_conventions(cls, angles: MeasuredAngles) -> list[RegularSearch]:
+        if np.ptp(angles.relative_positions) == 0:
             return []
         lines = fit_lines(angles)
-        evidence = (lines.slopes / np.sqrt(lines.slope_variances))[:8].sum()
-        if not lines.straight or abs(evidence) < 8:
+        evidence = (lines.slopes / np.sqrt(lines.slope_variances))[:_SIGN_PAIRS].sum()
+        if not lines.are_straight or abs(evidence) < _SIGN_SIGMAS:
             return []
         sign = 1 if evidence > 0 else -1
         return [cls(angles, Convention(sign)), cls(angles, Convention(-sign, swapped=True))]
@@ -45,26 +49,30 @@ class Regular:
     def _starts_by_slopes(self) -> dict[int, float]:
         return likely_starts(self.lines, self.lines.slopes, self.lines.slope_variances)
 
-    def given(self, spectrum: Spectrum) -> Fit | None:
-        """The fit of a spectrum that is known, or that the slopes have suggested."""
-        if not acceptable(self.lines.slope_squares(spectrum.frequencies())):
+    def given(self, frequencies: Frequencies) -> Fit | None:
+        """The fit of frequencies that are known, or that the slopes have suggested."""
+        if not passes_chi_square(self.lines.slope_chi_square(frequencies.inv_freq())):
             return None
-        starts = likely_starts(self.lines, spectrum.frequencies(), spectrum.variances())
-        tried = _close_to_best(starts, 2 * DECISIVE)[:_STARTS_TRIED]
-        return self._best([(start, spectrum) for start in tried])
+        starts = likely_starts(self.lines, frequencies.inv_freq(), frequencies.variances())
+        tried = _close_to_best(starts, 2 * DECISIVE_COST)[:_STARTS_TRIED]
+        return self._best([(start, frequencies) for start in tried])
 
-    def formula(self, kind: str, turning: int | None = None) -> Fit | None:
-        spectrum = fit_formula(kind, self.lines.slopes, self.lines.slope_variances, turning)
-        return next(filter(None, map(self.given, _with_round_factor_first(spectrum))), None)
+    def formula(self, kind: str, rotated_pairs: int | None = None) -> Fit | None:
+        frequencies = fit_formula(
+            kind, self.lines.slopes, self.lines.slope_variances, rotated_pairs
+        )
+        return next(filter(None, map(self.given, _with_round_factor_first(frequencies))), None)
 
     def ramp(self) -> Fit | None:
-        """Slow pairs' slopes may be too vague to show a ramp, so each start guesses its own."""
+        """Slow pairs' slopes may be too uncertain to show a ramp, so each start guesses its own."""
         lines, fits = self.lines, []
         for kind in RAMPS:
-            trials: list[tuple[int, Spectrum]] = [
+            trials: list[tuple[int, Frequencies]] = [
                 (
                     start,
-                    fit_formula(kind, *lines.anchored(start, lines.slopes, lines.slope_variances)),
+                    fit_formula(
+                        kind, *lines.through_origin(start, lines.slopes, lines.slope_variances)
+                    ),
                 )
                 for start in _close_to_best(self._starts_by_slopes)[:_RAMP_GUESSES]
             ]
@@ -73,59 +81,66 @@ class Regular:
                 fits.append(fit)
         if len(fits) == 2:
             starts = tuple(dict.fromkeys(fits[0].starts + fits[1].starts))
-            rival = fits[1].spectrum if fits[0].starts[0] == fits[1].starts[0] else None
-            return replace(fits[0], starts=starts, rival=rival)
+            alternative = fits[1].frequencies if fits[0].starts[0] == fits[1].starts[0] else None
+            return replace(fits[0], starts=starts, alternative=alternative)
         return fits[0] if fits else None
 
     def listed(self) -> Fit | None:
         """A frequency of its own for each pair. Any two tokens would fit that, so it needs more."""
-        steps, lines = np.unique(self.angles.steps), self.lines
+        relative_positions, lines = np.unique(self.angles.relative_positions), self.lines
         starts = _close_to_best(self._starts_by_slopes)
-        beats_chance = self._starts_by_slopes[starts[0]] < -2 * DECISIVE
-        if len(steps) < 4 or np.gcd.reduce(np.diff(steps)) > 1 or not beats_chance:
+        beats_chance = self._starts_by_slopes[starts[0]] < -2 * DECISIVE_COST
+        if (
+            len(relative_positions) < _MIN_TOKENS_FOR_LIST
+            or np.gcd.reduce(np.diff(relative_positions)) > 1
+            or not beats_chance
+        ):
             return None
-        frequencies, _ = lines.anchored(starts[0], lines.slopes, 0 * lines.slope_variances)
-        spectrum = Listed(frequencies, lines.slope_variances)
-        fit = Fit(spectrum, self.convention, tuple(starts), lines=lines)
+        inv_freq, _ = lines.through_origin(starts[0], lines.slopes, 0 * lines.slope_variances)
+        frequencies = FrequencyList(inv_freq, lines.slope_variances)
+        fit = Fit(frequencies, self.convention, tuple(starts), lines=lines)
         return fit if fit.matches(self.angles) else None
 
-    def _best(self, trials: list[tuple[int, Spectrum]]) -> Fit | None:
+    def _best(self, trials: list[tuple[int, Frequencies]]) -> Fit | None:
         fits, costs = {}, {}
         for start, guess in trials:
-            spectrum = sharpen(guess, self.lines, start)
-            squares = self.lines.squares(start, spectrum.frequencies())
-            fit = Fit(spectrum, self.convention, (start,), lines=self.lines)
-            if acceptable(squares) and fit.matches(self.angles):
-                fits[start], costs[start] = fit, float(squares.sum() + rarity(start))
+            frequencies = refine(guess, self.lines, start)
+            squares = self.lines.chi_square(start, frequencies.inv_freq())
+            fit = Fit(frequencies, self.convention, (start,), lines=self.lines)
+            if passes_chi_square(squares) and fit.matches(self.angles):
+                fits[start], costs[start] = fit, float(squares.sum() + neg_log_prior(start))
         if not fits:
             return None
         starts = _close_to_best(costs)
         return replace(fits[starts[0]], starts=tuple(starts))
 
 
-def sharpen(spectrum: Spectrum, lines: Lines, start: int) -> Spectrum:
-    """Refits to the phases. Each round's better fit counts the whole turns of more pairs."""
+def refine(frequencies: Frequencies, lines: Lines, start: int) -> Frequencies:
+    """Refits to the phases. Each round's better fit unwraps more pairs."""
     known = np.full_like(lines.slopes, np.inf)
-    for _ in range(6):
-        measured, variances = lines.anchored(start, spectrum.frequencies(), spectrum.variances())
-        if (variances > 0.9 * known).all():
+    for _ in range(_MAX_REFINEMENTS):
+        measured, variances = lines.through_origin(
+            start, frequencies.inv_freq(), frequencies.variances()
+        )
+        if (variances > 0.9 * known).all():  # no pair gained much
             break
-        spectrum, known = spectrum.fitted(measured, variances), variances
-        if ((spectrum.frequencies() - measured) ** 2 / variances).mean() > 100:
+        frequencies, known = frequencies.fitted(measured, variances), variances
+        if ((frequencies.inv_freq() - measured) ** 2 / variances).mean() > _HOPELESS_CHI_SQUARE:
             break
-    return spectrum
+    return frequencies
 
 
-def _close_to_best(costs: dict[int, float], margin: float = DECISIVE) -> list[int]:
+def _close_to_best(costs: dict[int, float], margin: float = DECISIVE_COST) -> list[int]:
     ranked = sorted(costs, key=costs.__getitem__)
     return [start for start in ranked if costs[start] < costs[ranked[0]] + margin]
 
 
-def _with_round_factor_first(spectrum: Formula) -> Iterator[Formula]:
+def _with_round_factor_first(frequencies: Formula) -> Iterator[Formula]:
     """The phases show only position / factor, so an exact position needs an exact factor."""
-    if spectrum.kind == "linear":
-        factor, spread = spectrum.value("factor"), spectrum.spread("factor")
+    if frequencies.kind == "linear":
+        factor, sigma = frequencies.value("factor"), frequencies.sigma("factor")
         nearest = round(2 * factor) / 2
-        if abs(nearest / factor - 1) < 3 * spread < 0.05 / factor:
-            yield spectrum.pinned(factor=nearest)
-    yield spectrum
+        # The nearest half is within 3 sigma, and its neighbours are ten times as far.
+        if abs(nearest / factor - 1) < 3 * sigma < 0.05 / factor:
+            yield frequencies.fixed(factor=nearest)
+    yield frequencies

@@ -22,6 +22,7 @@ SETTINGS = (
     "sign",
     "first_position",
 )
+_TOLERANCE, _SCALING_TOLERANCE = 0.005, 0.05  # relative: closer values are not told apart
 REVERSED = "The pairs turn backwards: sin has the opposite sign."
 
 
@@ -72,7 +73,7 @@ class Difference:
         return self.setting if self.pair is None else f"{self.setting} of pair {self.pair}"
 
 
-def spell(value: Any) -> str:
+def format_setting(value: Any) -> str:
     """A setting as people write it."""
     if isinstance(value, float):
         return f"{value:.7g}" if abs(value) < 1e6 else f"{value:.0f}"
@@ -82,7 +83,7 @@ def spell(value: Any) -> str:
         value["rope_type"], value["rope_type"]
     )
     keys = [
-        f"{key} {'open' if item is None else spell(item)}"
+        f"{key} {'open' if item is None else format_setting(item)}"
         for key, item in value.items()
         if key != "rope_type" and not key.endswith(("short_factor", "long_factor"))
     ]
@@ -124,7 +125,7 @@ def differences(found: Diagnosis, expected: Diagnosis) -> list[Difference]:
         Difference(setting, ours, theirs)
         for setting in SETTINGS
         for ours, theirs in [(getattr(found, setting), getattr(expected, setting))]
-        if _differ(ours, theirs, 0.005)
+        if _differ(ours, theirs, _TOLERANCE)
     ]
     if result or found.frequencies is None or expected.frequencies is None:
         return result
@@ -132,7 +133,7 @@ def differences(found: Diagnosis, expected: Diagnosis) -> list[Difference]:
     if len(found.frequencies) == len(expected.frequencies) and not found.open:
         ratios = np.divide(np.add(found.frequencies, 1e-30), np.add(expected.frequencies, 1e-30))
         pair = int(np.abs(ratios - 1).argmax())
-        if abs(ratios[pair] - 1) > 0.005:
+        if abs(ratios[pair] - 1) > _TOLERANCE:
             ours, theirs = found.frequencies[pair], expected.frequencies[pair]
             return [Difference("frequency", ours, theirs, pair)]
     return []
@@ -144,7 +145,10 @@ def _differ(ours: Any, theirs: Any, tolerance: float) -> bool:
     if isinstance(ours, dict):
         if {ours["rope_type"], theirs["rope_type"]} == {"per_pair", "longrope"}:
             return False
-        return any(_differ(ours[key], theirs[key], 0.05) for key in ours.keys() & theirs.keys())
+        return any(
+            _differ(ours[key], theirs[key], _SCALING_TOLERANCE)
+            for key in ours.keys() & theirs.keys()
+        )
     if isinstance(ours, float):
         return bool(abs(ours - theirs) > tolerance * abs(theirs))
     return bool(ours != theirs)

@@ -40,8 +40,8 @@ class Sample:
     sequence: int
     tokens: Array
     heads: Array
-    steps: Array  # each token's position, less the first one's
-    broken_rows: int
+    relative_positions: Array  # each token's position, less the first one's
+    non_finite_rows: int
 
     @property
     def head_dim(self) -> int:
@@ -61,7 +61,7 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Source:
+class Tensors:
     """Two tensors of one shape, and their positions as ``[sequences, tokens]`` if known."""
 
     before: Array  # [sequences, tokens, heads, channels]
@@ -85,14 +85,14 @@ class Source:
         )
         broken = ~(np.isfinite(before) & np.isfinite(after)).all(axis=2)
         before[broken] = after[broken] = 0
-        steps = tokens
+        relative_positions = tokens
         if self.positions is not None:
-            steps = self.positions[sequence, tokens] - self.positions[0, 0]
-        return Sample(before, after, sequence, tokens, heads, steps, int(broken.sum()))
+            relative_positions = self.positions[sequence, tokens] - self.positions[0, 0]
+        return Sample(before, after, sequence, tokens, heads, relative_positions, int(broken.sum()))
 
 
 def _choose_tokens(count: int) -> Array:
-    """A leading run, then ever wider steps, so that each stretch predicts the next one's phases."""
+    """A leading run, then ever wider gaps, so that each stretch predicts the next one's phases."""
     if count <= _LEADING_TOKENS + 2 * _SPREAD_TOKENS:
         return np.arange(count)
     widening = np.geomspace(_LEADING_TOKENS, count - 1, _SPREAD_TOKENS)

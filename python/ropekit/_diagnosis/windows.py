@@ -11,8 +11,11 @@ import numpy as np
 from ropekit._diagnosis.numbers import TINY, Array
 from ropekit._diagnosis.sample import Sample
 
-_ROWS = 1024
-_MOST_PERMUTED_BLOCKS = 4
+_ROWS, _RANKING_ROWS = 1024, 64  # for finding windows, and for ranking them
+_GAIN_FLOOR = 1e-7  # bounds the gain of exact data
+_CLEAR_GAINS = (0.2, 0.6)  # shares of the best gain, at which a window may start
+_MOVED_SHARE = 0.05  # of a channel's energy: a larger change means that it was moved
+_MAX_PERMUTED_BLOCKS = 4
 
 
 @dataclass(frozen=True)
@@ -59,17 +62,17 @@ class Window:
     def moved(self, offset: int) -> Window:
         return replace(self, offset=offset)
 
-    def written(self) -> tuple[Array, Array]:
+    def output_channels(self) -> tuple[Array, Array]:
         distance = self.block_width // 2
         block, pair = np.divmod(np.arange(self.pairs), distance)
         first = self.offset + block * self.block_width + pair
         return first, first + distance
 
-    def read(self) -> tuple[Array, Array]:
+    def input_channels(self) -> tuple[Array, Array]:
         return (
-            Window("interleaved", self.offset, self.width).written()
+            Window("interleaved", self.offset, self.width).output_channels()
             if self.permutes
-            else self.written()
+            else self.output_channels()
         )
 
     def keywords(self) -> dict[str, Any]:
@@ -81,15 +84,15 @@ class Window:
         }
 
 
-def paired(sample: Sample, window: Window) -> tuple[Array, Array]:
+def as_complex(sample: Sample, window: Window) -> tuple[Array, Array]:
     """Before and after as complex numbers, ``[tokens, heads, pairs]``."""
-    (p, q), (u, v) = window.read(), window.written()
-    before, after = sample.before, sample.after
-    return before[..., p] + 1j * before[..., q], after[..., u] + 1j * after[..., v]
+    x = [sample.before[..., channels] for channels in window.input_channels()]
+    y = [sample.after[..., channels] for channels in window.output_channels()]
+    return x[0] + 1j * x[1], y[0] + 1j * y[1]
 
 
 def likely_windows(sample: Sample) -> list[Window]:
-    """Best first. Those that turn channels in place are as wide as the head allows."""
+    """Best first. Those that rotate channels in place are as wide as the head allows."""
     before, after = (
         values.reshape(-1, sample.head_dim) for values in (sample.before, sample.after)
     )
@@ -109,7 +112,7 @@ def likely_windows(sample: Sample) -> list[Window]:
 
 
 def _gains(before: Array, after: Array) -> Array:
-    """``[p, q]``: the log of how much better p and q keep their energy together than apart."""
+    """``[i, j]``: the log of how much better two channels keep their energy together than apart."""
 
     def apart(products: Array) -> Array:
         return np.asarray(np.diag(products)[:, None] + np.diag(products))
@@ -119,7 +122,7 @@ def _gains(before: Array, after: Array) -> Array:
     scale = (y[:, None] + y) / np.maximum(x[:, None] + x, 1e-60)
     alone = np.maximum(apart(yy) - 2 * scale * apart(xy) + scale**2 * apart(xx), 0)
     together = np.maximum(alone + 2 * (yy - scale * (xy + xy.T) + scale**2 * xx), 0)
-    floor = 1e-7 * apart(yy) + TINY
+    floor = _GAIN_FLOOR * apart(yy) + TINY
     return np.asarray(np.log((alone + floor) / (together + floor)))
 
 
@@ -139,10 +142,10 @@ def _best_in_place(gains: Array) -> Window:
 
 
 def _with_later_starts(window: Window, gains: Array) -> list[Window]:
-    """Pairs that hardly turn gain nothing, so the best sum may start too early."""
-    firsts, seconds = window.written()
+    """Pairs that hardly rotate gain nothing, so the best sum may start too early."""
+    firsts, seconds = window.output_channels()
     own, block = gains[firsts, seconds], window.block_width
-    starts = (int(firsts[(own >= share * own.max()).argmax()]) for share in (0.2, 0.6))
+    starts = (int(firsts[(own >= share * own.max()).argmax()]) for share in _CLEAR_GAINS)
     return [
         window.resized((len(gains) - start) // block * block).moved(start)
         for start in dict.fromkeys([window.offset, *starts])
@@ -154,7 +157,7 @@ def _with_later_starts(window: Window, gains: Array) -> list[Window]:
 def _permuting_windows(before: Array, after: Array) -> list[Window]:
     """All of such a window's channels move, except its first and its last."""
     change = ((after - before) ** 2).sum(axis=0)
-    moved = np.flatnonzero(change > 0.05 * (after**2 + before**2).sum(axis=0))
+    moved = np.flatnonzero(change > _MOVED_SHARE * (after**2 + before**2).sum(axis=0))
     if len(moved) == 0:
         return []
     first, end, channels = int(moved[0]), int(moved[-1]) + 1, before.shape[1]
@@ -164,17 +167,20 @@ def _permuting_windows(before: Array, after: Array) -> list[Window]:
         Window("interleaved_to_half", start, stop - start, blocks)
         for start in sorted(starts)
         for stop in sorted(ends)
-        for blocks in range(1, _MOST_PERMUTED_BLOCKS + 1)
+        for blocks in range(1, _MAX_PERMUTED_BLOCKS + 1)
         if (stop - start) % (2 * blocks) == 0 and stop - start > 2 * blocks
     ]
 
 
 def _length_change(before: Array, after: Array, window: Window) -> float:
     """The mean relative change of what the window would keep, after each pair's own scaling."""
-    before, after = before[:: -(-len(before) // 64)], after[:: -(-len(after) // 64)]
-    (p, q), (u, v) = window.read(), window.written()
+    before, after = (
+        before[:: -(-len(before) // _RANKING_ROWS)],
+        after[:: -(-len(after) // _RANKING_ROWS)],
+    )
+    inputs, outputs = np.array(window.input_channels()), np.array(window.output_channels())
     x, y = np.abs(before), np.abs(after)
-    x[:, u] = x[:, v] = np.hypot(before[:, p], before[:, q])
-    y[:, u] = y[:, v] = np.hypot(after[:, u], after[:, v])
+    x[:, outputs] = np.linalg.norm(before[:, inputs], axis=1, keepdims=True)
+    y[:, outputs] = np.linalg.norm(after[:, outputs], axis=1, keepdims=True)
     x, y = (lengths / (np.linalg.norm(lengths, axis=0) + TINY) for lengths in (x, y))
     return float(np.linalg.norm(x - y, axis=0).mean())

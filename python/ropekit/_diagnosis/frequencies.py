@@ -15,35 +15,41 @@ import numpy as np
 from ropekit._diagnosis.numbers import TINY, Array
 
 _NAMES = ("theta", "factor", "ramp_start", "ramp_end")  # the first two are held as logarithms
-_LOWEST = np.array([0.1, -np.log(1e3), 0, 0])
-_HIGHEST = np.array([np.log(1e16), np.log(1e3), 1e3, 1e3])
-_PRIOR_SPREADS = np.array([10.0, 3.0, 100.0, 100.0])
-_FREE = {"default": 1, "proportional": 1, "linear": 2, "yarn": 4, "llama3": 4}
+_MIN_VALUES = np.array([0.1, -np.log(1e3), 0, 0])
+_MAX_VALUES = np.array([np.log(1e16), np.log(1e3), 1e3, 1e3])
+_PRIOR_SIGMAS = np.array([10.0, 3.0, 100.0, 100.0])
+_PARAMETER_COUNTS = {"default": 1, "proportional": 1, "linear": 2, "yarn": 4, "llama3": 4}
 RAMPS = ("yarn", "llama3")
+_USUAL_RAMP_RATIO = {"llama3": 4, "yarn": 32}  # of the frequencies at a ramp's two ends
+_MAX_ITERATIONS, _CONVERGED = 40, 1e-3  # of Gauss-Newton; the share of the cost that a step gains
+_STEP_LENGTHS = 0.4 ** np.arange(8)
+_DIFFERENCE_STEP = 1e-5
+_CLEAR_SIGMAS = 4  # a frequency this far above 0 is fit for a first guess
+_RAMP_GRID_POINTS, _RAMP_GRID_ERROR = 48, 0.01
 
 
 @dataclass(frozen=True)
-class Listed:
+class FrequencyList:
     """Frequencies that follow no formula of ours: measured pair by pair, or a config's."""
 
     values: Array
-    errors: Array | float = 0.0  # variances
+    value_variances: Array | float = 0.0
     keywords: Mapping[str, Any] | None = None  # the config's Rope arguments
     theta = None
 
-    def frequencies(self) -> Array:
+    def inv_freq(self) -> Array:
         return self.values
 
     def variances(self) -> Array:
-        return np.broadcast_to(self.errors, self.values.shape)
+        return np.broadcast_to(self.value_variances, self.values.shape)
 
-    def spread(self, name: str) -> float:
+    def sigma(self, name: str) -> float:
         return np.inf
 
-    def fitted(self, measured: Array, variances: Array) -> Listed:
-        return self if self.keywords else Listed(measured, variances)
+    def fitted(self, measured: Array, variances: Array) -> FrequencyList:
+        return self if self.keywords else FrequencyList(measured, variances)
 
-    def with_pairs(self, pairs: int) -> Listed:
+    def with_pairs(self, pairs: int) -> FrequencyList:
         return self
 
 
@@ -53,12 +59,12 @@ class Formula:
     pairs: int
     values: Array  # in the order of _NAMES
     free: tuple[int, ...]
-    turning: int | None = None  # proportional: the pairs from here on stand still
-    covariance: Array = field(default_factory=lambda: np.diag(_PRIOR_SPREADS**2))
+    rotated_pairs: int | None = None  # proportional: the pairs from here on have frequency 0
+    covariance: Array = field(default_factory=lambda: np.diag(_PRIOR_SIGMAS**2))
 
     @classmethod
-    def plain(cls, pairs: int, theta: float, spread: float = 0.0) -> Formula:
-        values, covariance = np.array([np.log(theta), 0, 0, 0]), np.diag([spread**2, 0, 0, 0])
+    def plain(cls, pairs: int, theta: float, sigma: float = 0.0) -> Formula:
+        values, covariance = np.array([np.log(theta), 0, 0, 0]), np.diag([sigma**2, 0, 0, 0])
         return cls("default", pairs, values, (0,), covariance=covariance)
 
     @property
@@ -69,12 +75,12 @@ class Formula:
         index = _NAMES.index(name)
         return float(f"{np.exp(self.values[index]):.13g}" if index < 2 else self.values[index])
 
-    def spread(self, name: str) -> float:
-        """One standard deviation; relative for theta and the factor. Pinning does not change it."""
+    def sigma(self, name: str) -> float:
+        """Relative for theta and the factor. Fixing a value does not change it."""
         index = _NAMES.index(name)
         return float(np.sqrt(self.covariance[index, index]))
 
-    def pinned(self, **values: float) -> Formula:
+    def fixed(self, **values: float) -> Formula:
         held = self.values.copy()
         for name, value in values.items():
             index = _NAMES.index(name)
@@ -89,7 +95,7 @@ class Formula:
         covariance = self.covariance * np.outer(scale, scale)
         return replace(self, pairs=pairs, values=self.values * scale, covariance=covariance)
 
-    def frequencies(self) -> Array:
+    def inv_freq(self) -> Array:
         return np.asarray(self._evaluate(self.values[None])[0])
 
     def variances(self) -> Array:
@@ -102,34 +108,36 @@ class Formula:
         free, weights, best = list(self.free), variances**-0.5, self
         if not free:
             return self
-        for _ in range(40):
-            errors = (measured - best.frequencies()) * weights
-            design = np.vstack([(best._gradients() * weights).T, np.diag(1 / _PRIOR_SPREADS[free])])
+        for _ in range(_MAX_ITERATIONS):
+            errors = (measured - best.inv_freq()) * weights
+            design = np.vstack([(best._gradients() * weights).T, np.diag(1 / _PRIOR_SIGMAS[free])])
             inverse = np.linalg.pinv(design, rcond=1e-15)
-            trials = np.tile(best.values, (8, 1))
-            trials[:, free] += np.outer(0.4 ** np.arange(8), inverse[:, : self.pairs] @ errors)
-            trials = np.clip(trials, _LOWEST, _HIGHEST)
+            trials = np.tile(best.values, (len(_STEP_LENGTHS), 1))
+            trials[:, free] += np.outer(_STEP_LENGTHS, inverse[:, : self.pairs] @ errors)
+            trials = np.clip(trials, _MIN_VALUES, _MAX_VALUES)
             costs = (((measured - best._evaluate(trials)) * weights) ** 2).sum(axis=1)
             gain = errors @ errors - costs.min()
             if gain > 0:
                 best = replace(best, values=trials[costs.argmin()])
-            if gain < 1e-3 * (1 + costs.min()):
+            if gain < _CONVERGED * (1 + costs.min()):
                 break
         covariance = np.diag(np.diag(self.covariance))
         covariance[np.ix_(free, free)] = inverse @ inverse.T
         return replace(best, covariance=covariance)
 
     def _gradients(self) -> Array:
-        nudges = 1e-5 * np.eye(4)[list(self.free)]
-        change = self._evaluate(self.values + nudges) - self._evaluate(self.values - nudges)
-        return np.asarray(change / 2e-5)
+        step = _DIFFERENCE_STEP * np.eye(4)[list(self.free)]
+        change = self._evaluate(self.values + step) - self._evaluate(self.values - step)
+        return np.asarray(change / (2 * _DIFFERENCE_STEP))
 
     def _evaluate(self, values: Array) -> Array:
         log_theta, log_factor, start, end = values.T[..., None]
         pair = np.arange(self.pairs)
         divided = _divided_share(self.kind, pair, log_theta / self.pairs, start, end)
         result = np.exp(-log_theta * pair / self.pairs) * (1 + divided * np.expm1(-log_factor))
-        return np.asarray(result if self.turning is None else result * (pair < self.turning))
+        return np.asarray(
+            result if self.rotated_pairs is None else result * (pair < self.rotated_pairs)
+        )
 
 
 def _divided_share(kind: str, pair: Array, decay: Any, start: Array, end: Array) -> Any:
@@ -143,11 +151,11 @@ def _divided_share(kind: str, pair: Array, decay: Any, start: Array, end: Array)
 
 
 def fit_formula(
-    kind: str, measured: Array, variances: Array, turning: int | None = None
+    kind: str, measured: Array, variances: Array, rotated_pairs: int | None = None
 ) -> Formula:
-    """A formula of that kind, from a first guess that needs no luck."""
+    """A formula of that kind, from a first guess in closed form."""
     pairs = len(measured)
-    clear = np.flatnonzero(measured > 4 * np.sqrt(variances))
+    clear = np.flatnonzero(measured > _CLEAR_SIGMAS * np.sqrt(variances))
     values = np.array([np.log(1e4), 0, 0, 0])
     if len(clear) > 1:
         first, second = clear[:2]
@@ -157,23 +165,27 @@ def fit_formula(
             values[1] = -np.log(measured[first]) - decay * first
         if kind in RAMPS:
             relative = variances[clear[:2]] / measured[clear[:2]] ** 2
-            drift = relative.sum() * (np.arange(pairs) * measured) ** 2
-            values[1:] = _guess_ramp(kind, measured, variances + drift, decay)
+            extrapolated = relative.sum() * (np.arange(pairs) * measured) ** 2
+            values[1:] = _guess_ramp(kind, measured, variances + extrapolated, decay)
     guess = Formula(
-        kind, pairs, np.clip(values, _LOWEST, _HIGHEST), tuple(range(_FREE[kind])), turning
+        kind,
+        pairs,
+        np.clip(values, _MIN_VALUES, _MAX_VALUES),
+        tuple(range(_PARAMETER_COUNTS[kind])),
+        rotated_pairs,
     )
     best = guess.fitted(measured, variances)
 
     def cost(formula: Formula) -> float:
-        return float(((formula.frequencies() - measured) ** 2 / variances).sum())
+        return float(((formula.inv_freq() - measured) ** 2 / variances).sum())
 
-    # A pair just outside the ramp has no slope that would draw it in.
-    usual_width = np.log(4 if kind == "llama3" else 32) * pairs / best.values[0]
+    # The cost has no gradient for a pair just outside the ramp, so try wider ramps too.
+    usual_width = np.log(_USUAL_RAMP_RATIO.get(kind, 1)) * pairs / best.values[0]
     for before, after in ((0, None), (1, 0), (0, 1), (1, 1)) if kind in RAMPS else ():
         if cost(best) > pairs:
             width = best.values[3] - best.values[2]
             widening = np.array([0, 0, -before, usual_width - width if after is None else after])
-            wider = replace(best, values=np.clip(best.values + widening, _LOWEST, _HIGHEST))
+            wider = replace(best, values=np.clip(best.values + widening, _MIN_VALUES, _MAX_VALUES))
             best = min(best, wider.fitted(measured, variances), key=cost)
     return best
 
@@ -183,13 +195,15 @@ def _guess_ramp(kind: str, measured: Array, variances: Array, decay: float) -> l
     pair = np.arange(len(measured))
     base = np.exp(-decay * pair)
     # Allow for the grid's coarseness, or the most precise pair alone would choose.
-    weights = 1 / (variances + (0.01 * measured) ** 2)
-    grid = np.linspace(0.1, len(pair) + 3, 48)
+    weights = 1 / (variances + (_RAMP_GRID_ERROR * measured) ** 2)
+    grid = np.linspace(0.1, len(pair) + 3, _RAMP_GRID_POINTS)
     start, end = (grid[index, None] for index in np.triu_indices(len(grid), 1))
-    lost = base * _divided_share(kind, pair, decay, start, end)
-    share = np.clip((lost * (base - measured)) @ weights / (lost**2 @ weights + TINY), -3, 0.999)
-    best = ((base - share[:, None] * lost - measured) ** 2 @ weights).argmin()
+    ramped = base * _divided_share(kind, pair, decay, start, end)
+    share = np.clip(
+        (ramped * (base - measured)) @ weights / (ramped**2 @ weights + TINY), -3, 0.999
+    )
+    best = ((base - share[:, None] * ramped - measured) ** 2 @ weights).argmin()
     return [-np.log1p(-share[best]), start[best, 0], end[best, 0]]
 
 
-Spectrum = Formula | Listed
+Frequencies = Formula | FrequencyList

@@ -1,7 +1,7 @@
 """Where the window starts and ends.
 
-Its slowest pairs may turn too little to change a value, so the data gives only a least width. Each
-wider window has its own theta for the same frequencies, and stays possible until it predicts a
+Its slowest pairs may rotate too little to change a value, so the data gives only a minimum width.
+Each wider window has its own theta for the same frequencies, and stays possible until it predicts a
 change that did not happen.
 """
 
@@ -9,32 +9,38 @@ from __future__ import annotations
 
 import numpy as np
 
-from ropekit._diagnosis.angles import Angles, measure
-from ropekit._diagnosis.confirm import rotate, squared_errors
+from ropekit._diagnosis.angles import MeasuredAngles, measure
+from ropekit._diagnosis.confirm import chi_square, rotate
 from ropekit._diagnosis.fit import Fit
 from ropekit._diagnosis.numbers import round_numbers, rounded
 from ropekit._diagnosis.sample import Sample
-from ropekit._diagnosis.windows import Window, paired
+from ropekit._diagnosis.windows import Window, as_complex
 
-_HIDDEN_PAIRS = 3
-_LARGEST_THETA = {"interleaved": 1e10, "half": 1e8}  # a bound on what is worth ruling out
+_MAX_HIDDEN_PAIRS = 3  # at the window's start, too faint to show their angle
+_FAINT_ANGLE_SIGMA = 0.1
+_MIN_SIGN_AGREEMENT = 0.98
+_MIN_CHANGED_SHARE = 0.2  # of a pair's values, for its rotation to be plain without a formula
+_FREQUENCY_MARGIN = 0.7  # a true frequency is at least this share of the fitted one
+_EXCLUDED_COST = 5**2
+_ROUND_THETA_SIGMA = 1e-3  # a theta that is known this well is unlikely to be round by chance
+_MAX_THETA = {"interleaved": 1e10, "half": 1e8}  # a bound on what is worth ruling out
 
 
-def least_windows(sample: Sample, widest: Angles) -> list[Window]:
+def narrowest_windows(sample: Sample, widest: MeasuredAngles) -> list[Window]:
     """The windows that just cover the changes: more than one if the first pairs may be hidden."""
     window = widest.window
     if window.permutes:
         return [window]
-    touched = widest.turned() | widest.scaled_unlike(1)
+    touched = widest.rotated_pairs() | widest.amplitude_outliers(1)
     if not touched.any():
         return []
-    firsts, _ = window.written()
+    firsts, _ = window.output_channels()
     start, block = int(firsts[touched.argmax()]), window.block_width
     last = int(firsts[_last_touched(sample, widest, int(np.flatnonzero(touched)[-1]))])
 
     step = 2 if window.pairing == "interleaved" else 1
     offsets = [start]
-    while len(offsets) <= _HIDDEN_PAIRS and offsets[-1] >= step:
+    while len(offsets) <= _MAX_HIDDEN_PAIRS and offsets[-1] >= step:
         earlier = Window.at_distance(block // 2, offsets[-1] - step, block)
         if not _may_be_first(sample, earlier):
             break
@@ -44,25 +50,25 @@ def least_windows(sample: Sample, widest: Angles) -> list[Window]:
 
 
 def _may_be_first(sample: Sample, window: Window) -> bool:
-    """Whether the window's first pair is too faint to show that it stood still."""
+    """Whether the window's first pair is too faint to show that it did not rotate."""
     if window.end > sample.head_dim:
         return True
-    return bool(np.median(measure(sample, window).variances[:, 0]) > 0.1**2)
+    return bool(np.median(measure(sample, window).variances[:, 0]) > _FAINT_ANGLE_SIGMA**2)
 
 
-def _last_touched(sample: Sample, widest: Angles, last_sure: int) -> int:
-    """A few changed bits prove that a slower pair turned, if they all turn the same way."""
+def _last_touched(sample: Sample, widest: MeasuredAngles, last_sure: int) -> int:
+    """A few changed bits prove that a slower pair rotated, if they all go the same way."""
     x, y = (
         rounded(pairs.real, sample.precision) + 1j * rounded(pairs.imag, sample.precision)
-        for pairs in paired(sample, widest.window)
+        for pairs in as_complex(sample, widest.window)
     )
-    turns = np.sign((x.conj() * (y - x)).imag[..., last_sure + 1 :])
-    if not turns.any() or abs(turns.sum()) < 0.98 * np.abs(turns).sum():
+    signs = np.sign((x.conj() * (y - x)).imag[..., last_sure + 1 :])
+    if not signs.any() or abs(signs.sum()) < _MIN_SIGN_AGREEMENT * np.abs(signs).sum():
         return last_sure
-    return last_sure + 1 + int(np.flatnonzero(turns.any(axis=(0, 1)))[-1])
+    return last_sure + 1 + int(np.flatnonzero(signs.any(axis=(0, 1)))[-1])
 
 
-def wider_windows(sample: Sample, angles: Angles) -> list[Window]:
+def wider_windows(sample: Sample, angles: MeasuredAngles) -> list[Window]:
     """The wider windows that neither the pairing nor an amplitude rules out."""
     window = angles.window
     if window.permutes or angles.amplitude() != 1:
@@ -71,17 +77,20 @@ def wider_windows(sample: Sample, angles: Angles) -> list[Window]:
     return [window.resized(width) for width in widths[1:]]
 
 
-def possible_windows(sample: Sample, angles: Angles, fit: Fit) -> list[Window]:
+def possible_windows(sample: Sample, angles: MeasuredAngles, fit: Fit) -> list[Window]:
     """The measured window and the wider ones, less those that the fit's own prediction refutes."""
     window = angles.window
     wider = [] if fit.convention.swapped else wider_windows(sample, angles)
     untouched = not sample.changed[..., window.end :].any()
-    if fit.spectrum.theta is None:
-        # Without a formula there is no prediction, only the plain sight of a last pair that moves.
-        plain_end = untouched and sample.changed[..., window.end - 2 : window.end].mean() > 0.2
+    if fit.frequencies.theta is None:
+        # Without a formula there is no prediction, only a last pair that plainly changed.
+        plain_end = (
+            untouched
+            and sample.changed[..., window.end - 2 : window.end].mean() > _MIN_CHANGED_SHARE
+        )
         return [window] if plain_end or window.pairing == "half" else [window, *wider]
-    limit = np.log(_LARGEST_THETA.get(window.pairing, 1))
-    wider = [w for w in wider if np.log(fit.spectrum.theta) * w.width / window.width < limit]
+    limit = np.log(_MAX_THETA.get(window.pairing, 1))
+    wider = [w for w in wider if np.log(fit.frequencies.theta) * w.width / window.width < limit]
     if not wider:
         return [window]
 
@@ -89,16 +98,17 @@ def possible_windows(sample: Sample, angles: Angles, fit: Fit) -> list[Window]:
     longer = fit.with_pairs(widest.pairs)
     predicted = rotate(sample, widest, longer, 1.0)
     if untouched:
-        # The margin allows for the error of the frequencies.
-        nearly = rounded(sample.before + 0.7 * (predicted - sample.before), sample.precision)
+        nearly = rounded(
+            sample.before + _FREQUENCY_MARGIN * (predicted - sample.before), sample.precision
+        )
         changes = (nearly != rounded(sample.before, sample.precision)).any(axis=(0, 1))
         return [window, *(w for w in wider if not changes[window.end : w.end].any())]
-    turning, resting = (
-        squared_errors(sample, widest, longer, angles.noise, values, 1.0).sum(axis=(0, 1))
+    rotated, unrotated = (
+        chi_square(sample, widest, longer, angles.noise, values, 1.0).sum(axis=(0, 1))
         for values in (predicted, sample.before)
     )
-    costs = {w: float((turning - resting)[window.end : w.end].sum()) for w in (window, *wider)}
-    possible = [w for w, cost in costs.items() if cost < min(costs.values()) + 25]
+    costs = {w: float((rotated - unrotated)[window.end : w.end].sum()) for w in (window, *wider)}
+    possible = [w for w, cost in costs.items() if cost < min(costs.values()) + _EXCLUDED_COST]
     # Under noise, a scaling that slows the last pairs looks like the window's end.
     if not any(_is_usual(w, sample.head_dim) for w in possible):
         return [w for w in costs if w.width >= possible[0].width]
@@ -118,10 +128,12 @@ def likeliest_window(windows: list[Window], fit: Fit, head_dim: int) -> Window |
         return usual[0]
 
     def has_round_theta(window: Window) -> bool:
-        spectrum = fit.with_pairs(window.pairs).spectrum
-        spread = spectrum.spread("theta")
+        frequencies = fit.with_pairs(window.pairs).frequencies
+        sigma = frequencies.sigma("theta")
         return bool(
-            spectrum.theta and spread < 1e-3 and round_numbers(spectrum.theta, 3 * spread, 1)
+            frequencies.theta
+            and sigma < _ROUND_THETA_SIGMA
+            and round_numbers(frequencies.theta, 3 * sigma, 1)
         )
 
     chosen = [window for window in usual if has_round_theta(window)]
