@@ -8,6 +8,7 @@ object. A text model's row has `pairing`, and any of:
     defaults                 what transformers assumes for a key that the file lacks
     keys                     the spellings in which the model reads a key, if not just the usual one
     needs                    keys that must have these values, or the model has no RoPE
+    implied                  keys of released configs, with the value that says what the code does
     latent                   DeepSeek's attention: qk_rope_head_dim channels turn, at the head's end
     window_at_end, reversed  the last channels turn; they turn the other way
     head_dim_multiple        of hidden_size / num_attention_heads
@@ -17,15 +18,17 @@ object. A text model's row has `pairing`, and any of:
     by_layer_type            `keys` and `defaults` of each layer type, where the types differ
     rope_scaling_applies_to  the layer types that a flat rope_scaling scales
     labels                   each layer type's key in rope_parameters, if not its own name
-    pattern                  the layer types of a file that lists none
+    pattern                  the layer types of a file that lists none; `marks_key` names a list
+                             that has 0 for the layers that stand out
     irregular_layers         the file's other keys decide which layers attend
-    no_rope                  the layer type that has no RoPE...
+    no_rope                  the layer type that has no RoPE, as full_attention then has none...
     no_rope_unless_null      ...unless this key is null
     dense_layers_rotate, layer_rope_theta_only_switches
 
 A model that holds a text model has `text`, the key of that config, and any of `text_type` (its
 default type), `fixed_text_type` (its own model_type is not read), `flat` (its keys may stand at the
-top level) and `defaults`. Any other row has `refused`, the reason.
+top level), `has_own_rope` (its own RoPE keys are not the text model's) and `defaults`. Any other row
+has `refused`, the reason.
 """
 
 from __future__ import annotations
@@ -69,7 +72,7 @@ DICT_KEYS = {
     "rope_theta": (
         12345.0,
         "rope_theta rotary_emb_base rope_local_base_freq global_rope_theta local_rope_theta "
-        "compress_rope_theta",
+        "compress_rope_theta swa_rope_theta",
     ),
     "partial_rotary_factor": (0.75, "partial_rotary_factor rotary_pct"),
 }
@@ -77,17 +80,18 @@ PERIOD_KEYS = (
     "sliding_window_pattern",
     "global_attn_every_n_layers",
     "full_attention_interval",
+    "layer_group_size",
     "no_rope_layer_interval",
 )
-TEXT_KEYS = ("text_config", "llm_config", "language_config", "thinker_config")
+TEXT_KEYS = ("text_config", "llm_config", "language_config", "thinker_config", "vlm_config")
 
 
 def merged(first: Row, second: Row) -> Row:
-    """Both, with the second winning, and without empty dicts."""
+    """Both, with the second winning, and without None and empty dicts."""
     result = dict(first)
     for key, value in second.items():
         result[key] = merged(result.get(key, {}), value) if isinstance(value, dict) else value
-    return {key: value for key, value in result.items() if value != {}}
+    return {key: value for key, value in result.items() if value not in (None, {})}
 
 
 def load(model_type: str, **fields: Any) -> Any:
@@ -213,7 +217,6 @@ def axis_facts(rotation: probe.Rotation) -> Row:
         "runs": ([0] * t + [1] * h + [2] * w, [t, h, w]),
         "cycles": (cycles, [t, h, w]),
         "time_last": ([1, 2] * h + [0] * t, [h, w, t]),
-        "time_last_gathered": ([1] * h + [2] * w + [0] * t, [h, w, t]),
     }
     (name,) = (name for name, (expected, _) in schemes.items() if axes == expected)
     return {"axes": name, "defaults": {"mrope_section": schemes[name][1]}}
@@ -223,7 +226,7 @@ def rotation_facts(config: Any, rotation: probe.Rotation) -> Row:
     start = int(np.flatnonzero(rotation.partner >= 0)[0])
     row: Row = {"pairing": "interleaved" if rotation.partner[start] == start + 1 else "half"}
     if start > 0:
-        row["latent" if hasattr(config, "qk_nope_head_dim") else "window_at_end"] = True
+        row["latent" if "qk_nope_head_dim" in config.to_dict() else "window_at_end"] = True
     if rotation.angle[start] < 0:
         row["reversed"] = True
     return merged(row, axis_facts(rotation))
@@ -241,8 +244,11 @@ def layer_facts(model_type: str, config: Any, seen: dict[int, probe.Rotation]) -
 
     own_types = getattr(config, "layer_types", None) or []
     silent = set(own_types) - {own_types[layer] for layer in seen if own_types}
-    if pattern and "full_attention" in silent:
-        row["no_rope"] = "full_attention"
+    without = silent & {"full_attention", "indexed_attention"}
+    if without and (pattern or "" in rope_dicts(config)):  # else a null in the dict silenced it
+        (row["no_rope"],) = without
+        if not pattern:
+            row["irregular_layers"] = True
         fields = {"sliding_window": None, "layer_types": ["full_attention"] * 6}
         windowless = load(**{**probe.runnable(model_type), **fields})
         if windowless and _rotates_everywhere(windowless):
@@ -276,7 +282,7 @@ def fixed_rope_facts(model_type: str, rotation: probe.Rotation) -> Row:
 
 def head_facts(model_type: str, config: Any, seen: dict[int, probe.Rotation], row: Row) -> Row:
     sizes = {len(rotation.partner) for rotation in seen.values()}
-    if len(sizes) > 1:  # Gemma 4
+    if len(sizes) > 1 and "latent" not in row:  # Gemma 4
         assert (
             load(model_type, global_head_dim=64).per_layer_config["full_attention"].head_dim == 64
         )
@@ -368,7 +374,7 @@ def derive_row(model_type: str, config_type: Any) -> Row | None:
         return {"refused": facts.REFUSED[model_type]}
     for key in TEXT_KEYS:
         if key in config_type.sub_configs:
-            return holder_row(model_type, key)
+            return merged(holder_row(model_type, key), facts.FACTS.get(model_type, {}))
     if not mentions_rope(config_type):
         return None
     if probe.text_model_class(config_type) is None or model_type == "esmfold2":
@@ -399,10 +405,15 @@ def read_table() -> dict[str, Row]:
     return {name: json.loads(row) for name, row in rows}
 
 
+def release(text: str = f"transformers {transformers.__version__}") -> str:
+    """The version that the text names, such as "5.27". The installed one by default."""
+    return str(re.findall(r"transformers (\d+\.\d+)", text)[0])
+
+
 def table_source(rows: dict[str, Row], without_rope: list[str]) -> str:
     names = " ".join(f'"{name}",' for name in without_rope)
     lines = [
-        "// Written by scripts/derive_model_types.py. Do not edit.",
+        f"// Written by scripts/derive_model_types.py from transformers {release()}. Do not edit.",
         "// clang-format off",
         f"constexpr std::array<Row, {len(rows)}> kRows{{{{",
         # Some configs fill their dicts from a set, in an order that changes from run to run.

@@ -33,6 +33,7 @@ SKIPPED_MODULES = re.compile(
 )
 # These expect one id per audio codebook, or none.
 TAKES_EMBEDDINGS = re.compile("csm|kyutai|qwen3_omni_moe_talker")
+SPREADS_POSITIONS = re.compile(r"\.expand\((\d), (position_ids|-1, -1\))")  # over that many axes
 MODEL_CLASSES = {"t5_gemma_module": "T5GemmaEncoder"}  # where no class names its config
 
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 8}
@@ -67,6 +68,7 @@ COMPLETIONS: dict[str, dict[str, Any]] = {
     },
     "hunyuan_v1_dense": {"head_dim": 128},
     "hunyuan_v1_moe": {"head_dim": 128},
+    "lara_mini": {"layer_types": ["sliding_attention", "full_attention"] * 3},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 3},
     "longcat_flash": {"num_layers": 3},
     "ministral": {"head_dim": 128},
@@ -163,16 +165,24 @@ def _weightless_model(config: Any) -> Any:
         for key, buffer in module._buffers.items():
             if buffer is not None:
                 module._buffers[key] = zero.to(buffer.dtype).expand(buffer.shape)
-        if name.endswith("RotaryEmbedding"):
-            module.__init__(module.config)
+        if "embed_positions" in module._buffers:  # GPT-J and CodeGen
+            make_table = modeling_module(type(config)).create_sinusoidal_positions
+            module.embed_positions = make_table(*module.embed_positions.shape)
+        elif name.endswith("RotaryEmbedding"):
+            _build_again(module)
         elif SKIPPED_MODULES.search(name):
             module.forward = _pass_through
         elif name.endswith("SinusoidalPositionalEmbedding"):  # RoFormer's table is a weight
             module._parameters["weight"] = module.create_weight()
-        elif "embed_positions" in module._buffers:  # GPT-J and CodeGen
-            make_table = modeling_module(type(config)).create_sinusoidal_positions
-            module.embed_positions = make_table(*module.embed_positions.shape)
     return model.eval()
+
+
+def _build_again(rotary: Any) -> None:
+    """Off the meta device, so that it computes its frequencies."""
+    if "scaled" in inspect.signature(rotary.__init__).parameters:  # Molmo 2 has one of each
+        rotary.__init__(rotary.config, scaled=rotary.rope_type != "default")
+    else:
+        rotary.__init__(rotary.config)
 
 
 def _pass_through(hidden_states: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
@@ -188,7 +198,7 @@ def _positions(model: Any) -> torch.Tensor:
     axes = 1
     for module in model.modules():
         if type(module).__name__.endswith("RotaryEmbedding"):
-            spread = re.search(r"\.expand\((\d), position_ids", inspect.getsource(type(module)))
+            spread = SPREADS_POSITIONS.search(inspect.getsource(type(module)))
             axes = int(spread[1]) if spread else len(getattr(module, "mrope_section", None) or [0])
     steps = torch.eye(TOKENS, dtype=torch.int64)[1 : axes + 1]
     return steps if axes == 1 else steps[:, None]

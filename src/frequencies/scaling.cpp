@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numbers>
 #include <type_traits>
+#include <utility>
 
 #include "core/error.hpp"
 
@@ -83,6 +84,8 @@ void complete_yarn(Scaling& scaling, double theta) {
           values.beta_slow, ", but got ", values.beta_fast);
   require(theta > 1, "rope_type \"yarn\" needs a theta above 1, but got ", theta);
   values.no_truncate = values.no_truncate != 0 ? 1 : 0;
+  const double gain = std::exchange(scaling.attn_factor, 0);
+  if (gain != 0 && gain != 1) values.attention_factor = gain * amplitude(scaling, 0);
 }
 
 void complete_llama3(Scaling& scaling) {

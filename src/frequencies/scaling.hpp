@@ -19,6 +19,7 @@ struct Scaling {
   ropekit_scaling values{};  // its pointers are not used
   std::vector<double> short_factor;
   std::vector<double> long_factor;
+  double attn_factor = 0;  // multiplies YaRN's amplitude; completing moves it to attention_factor
 
   [[nodiscard]] bool is(ropekit_scaling_type type) const { return values.rope_type == type; }
   [[nodiscard]] std::string_view name() const {
@@ -39,6 +40,7 @@ void for_each_key(AnyScaling& scaling, const Visit& visit) {
   visit("original_max_position_embeddings", values.original_max_position_embeddings, true);
   visit("max_position_embeddings", values.max_position_embeddings, true);
   visit("attention_factor", values.attention_factor, yarn || longrope);
+  visit("attn_factor", scaling.attn_factor, yarn);
   visit("alpha", values.alpha, dynamic);
   visit("beta_fast", values.beta_fast, yarn);
   visit("beta_slow", values.beta_slow, yarn);

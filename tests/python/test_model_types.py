@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from packaging.version import Version
 
 from ropekit import Rope
 from ropekit._rope_settings import describe_config
@@ -17,8 +18,21 @@ from scripts import model_facts, model_probe  # noqa: E402
 
 TABLE = derive.read_table()
 OWN = model_facts.OUTSIDE_TRANSFORMERS.keys() | model_facts.SAME_AS.keys()
-TEXT_MODELS = [name for name, row in TABLE.items() if "pairing" in row and name not in OWN]
-HOLDERS = [name for name, row in TABLE.items() if "text_type" in row]
+# The table is from the newest transformers. An older one has fewer types, and some of them differ.
+IS_OLDER = Version(derive.release()) < Version(derive.release(derive.TABLE.read_text()))
+CORRECTED_SINCE = {"cohere_compass_text", "hy_v4"} if IS_OLDER else set()
+RESPELLED_SINCE = {
+    *("colmodernvbert", "colpali", "colqwen2", "fuyu", "granite4_vision", "longcat_flash"),
+    *("modernvbert", "pe_audio_video", "pe_video", "qwen4_exp_text", "recurrent_gemma"),
+    "vision-text-dual-encoder",
+}
+CHECKED = {
+    name: row
+    for name, row in TABLE.items()
+    if name not in OWN | CORRECTED_SINCE and (not IS_OLDER or name in derive.config_classes())
+}
+TEXT_MODELS = [name for name, row in CHECKED.items() if "pairing" in row]
+HOLDERS = [name for name, row in CHECKED.items() if "text_type" in row]
 # One for each kind of row.
 QUICK = {
     *("llama", "cohere2", "deepseek_v3", "ernie4_5_vl_moe_text", "gemma3_text", "gemma4_text"),
@@ -37,6 +51,8 @@ EDITS = {
     "new dict": {"rope_parameters": {"rope_type": "linear", "factor": 2.0}},
     "wider": {"hidden_size": 2048, "num_attention_heads": 16, "num_key_value_heads": 16},
 }
+# Here transformers drops what the file says, and ropekit follows the file.
+DIFFERENCES = {("cohere2_moe", "scaling"), ("mimo_v2_flash", "theta")}
 
 
 def rotation_of(rope):
@@ -64,7 +80,8 @@ def rotation_of(rope):
 
 def assert_rotates_like(config, seen):
     groups = describe_config(config)["layer_types"]
-    if groups[0]["layers"] is not None:
+    numbered = groups[0]["layers"] is not None
+    if numbered:
         assert sorted(layer for group in groups for layer in group["layers"]) == sorted(seen)
     types = model_probe.load_config(config).to_dict().get("layer_types")
     for layer, expected in seen.items():
@@ -72,8 +89,7 @@ def assert_rotates_like(config, seen):
             group
             for group in groups
             if len(groups) == 1
-            or layer in (group["layers"] or ())
-            or group["layer_type"] == types[layer]
+            or (layer in group["layers"] if numbered else group["layer_type"] == types[layer])
         )
         actual = rotation_of(Rope.from_config(config, layer_type=group["layer_type"]))
         np.testing.assert_array_equal(actual.partner, expected.partner)
@@ -110,6 +126,8 @@ def test_each_layer_rotates_as_in_the_running_model(model_type):
     if model_type == "minimax_m3_vl_text":  # it saves a width that its code does not use
         with pytest.raises(ValueError, match="rotary_dim is 64"):
             Rope.from_config(as_saved)
+    elif model_type == "dory":  # it saves each layer as two, of which the second is the MLP
+        assert_rotates_like(as_saved, {2 * layer: rotation for layer, rotation in seen.items()})
     else:
         assert_rotates_like(as_saved, seen)
 
@@ -118,8 +136,8 @@ def test_each_layer_rotates_as_in_the_running_model(model_type):
 @pytest.mark.parametrize("edit", EDITS)
 @pytest.mark.parametrize("model_type", TEXT_MODELS)
 def test_an_edited_config_is_read_as_the_model_reads_it_or_refused(model_type, edit):
-    if (model_type, edit) == ("cohere2_moe", "scaling"):
-        pytest.skip("transformers drops this model's rope_scaling, and ropekit follows the file")
+    if (model_type, edit) in DIFFERENCES:
+        pytest.skip("transformers drops this key, and ropekit follows the file")
     fields = model_probe.runnable(model_type) | EDITS[edit]
     try:
         seen = model_probe.observe(model_probe.load_config(fields))
@@ -153,8 +171,8 @@ def test_a_nested_text_config_gets_its_holders_defaults(model_type):
     if config is None:
         pytest.skip("transformers needs more than this")
     text = config
-    while hasattr(text, "thinker_config") or hasattr(text, "text_config"):
-        text = getattr(text, "thinker_config", None) or text.text_config
+    while key := TABLE.get(text.model_type, {}).get("text"):
+        text = getattr(text, key)
     filled_in = text.to_dict()
     if text.model_type == "minimax_m3_vl_text":
         del filled_in["rotary_dim"]
@@ -181,10 +199,22 @@ def test_a_nested_text_config_gets_its_holders_defaults(model_type):
         {"model_type": "mimo_v2_flash",
          "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 300.0},
                              "sliding_attention": {"rope_type": "default", "rope_theta": 40.0}}},
+        {"model_type": "molmo2_text", "rope_scaling_layers": [2, 5],
+         "rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 300.0}},
+        {"model_type": "ergo", "rope_parameters": {"rope_type": "default", "rope_theta": 300.0}},
+        {"model_type": "beam",
+         "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 300.0},
+                             "sliding_attention": {"rope_type": "default", "rope_theta": 40.0}}},
+        {"model_type": "muse_spark_text", "layer_rope_theta": [0, 500.0, 500.0, 500.0, 0, 500.0]},
+        {"model_type": "dots3_note_text", "rope_theta": 700.0, "swa_rope_theta": 300.0,
+         "swa_qk_rope_head_dim": 32, "swa_head_dim": 224,
+         "layer_types": ["indexed_attention", "sliding_attention"] * 3},
     ],
     ids=lambda fields: fields["model_type"],
 )  # fmt: skip
 def test_a_models_own_switches_are_followed(fields):
+    if fields["model_type"] not in TEXT_MODELS:
+        pytest.skip("this transformers is older than the model")
     fields = {"num_hidden_layers": 6, **fields}
     assert_rotates_like(fields, model_probe.observe(model_probe.load_config(fields)))
 
@@ -199,6 +229,10 @@ def test_real_configs_rotate_as_in_the_running_model():
         assert ropes_of(path), path
         if fields["model_type"] in OWN:
             continue
+        if model_facts.FACTS.get(fields["model_type"], {}).get("flat"):
+            # The newest transformers drops a flat config's keys unless it is told whose they are.
+            text_type = TABLE[fields["model_type"]]["text_type"]
+            fields = fields.get("text_config", fields) | {"model_type": text_type}
         text = model_probe.load_config(fields).get_text_config()
         assert ropes_of(path) == ropes_of(text), path
         assert_rotates_like(text.to_dict(), model_probe.observe(text))
@@ -212,4 +246,9 @@ def test_the_docs_list_the_table():
 
 @pytest.mark.slow
 def test_the_script_writes_the_table_that_is_checked_in():
-    assert derive.table_source(*derive.derive_table()) == derive.TABLE.read_text()
+    rows, without_rope = derive.derive_table()
+    if IS_OLDER:
+        differing = {name for name, row in rows.items() if row != TABLE.get(name)}
+        assert CORRECTED_SINCE <= differing <= CORRECTED_SINCE | RESPELLED_SINCE
+    else:
+        assert derive.table_source(rows, without_rope) == derive.TABLE.read_text()

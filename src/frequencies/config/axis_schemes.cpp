@@ -1,12 +1,17 @@
 #include "frequencies/config/axis_schemes.hpp"
 
-#include <algorithm>
+#include <array>
+#include <initializer_list>
+#include <numeric>
 
 #include "core/error.hpp"
 #include "core/rotation.hpp"
+#include "frequencies/config/scaling_dict.hpp"
 
 namespace ropekit::frequencies {
 namespace {
+
+using core::require;
 
 enum Axis : int32_t { kTime, kHeight, kWidth };
 
@@ -36,47 +41,88 @@ Axis with_time_last(const Sections& hwt, int64_t pair) {
   return pair % 2 == 0 ? kHeight : kWidth;
 }
 
-// Cohere Compass has ERNIE's pairs, with those of height moved in front of those of width.
-void gather_by_axis(Settings& settings) {
-  spell_out_frequencies(settings);
-  std::vector<double> frequencies;
-  std::vector<int32_t> axes;
-  for (const Axis axis : {kHeight, kWidth, kTime}) {
-    for (size_t pair = 0; pair < settings.axes.size(); ++pair) {
-      if (settings.axes[pair] != axis) continue;
-      frequencies.push_back(settings.inv_freq[pair]);
-      axes.push_back(axis);
-    }
+std::vector<int32_t> axes_in(std::string_view scheme, const Field& sections, int64_t pairs) {
+  const auto axes_by = [&](const auto& axis_of) {
+    std::vector<int32_t> axes;
+    for (int64_t pair = 0; pair < pairs; ++pair) axes.push_back(axis_of(pair));
+    return axes;
+  };
+  if (scheme == "alternate") {
+    if (sections) sections.refuse("be left out, since this model's two axes take turns");
+    return axes_by([](int64_t pair) { return pair % 2 == 0 ? 0 : 1; });
   }
-  settings.inv_freq = frequencies;
-  settings.axes = axes;
+  const Sections counts = read_sections(sections);
+  if (scheme == "cycles") return axes_by([&](int64_t pair) { return in_cycles(counts, pair); });
+  require(counts[0] + counts[1] + counts[2] == pairs, "mrope_section must add up to the ", pairs,
+          " pairs of rotary_dim ", 2 * pairs, ", but is ", sections.shown());
+  if (scheme == "runs") return axes_by([&](int64_t pair) { return in_runs(counts, pair); });
+  if (counts[0] != counts[1]) sections.refuse("give height and width equal shares");
+  return axes_by([&](int64_t pair) { return with_time_last(counts, pair); });
+}
+
+// The values that the dicts and the top level give these keys, in that order.
+std::vector<Field> values_of(const Model& model, std::span<const Field> dicts,
+                             std::initializer_list<std::string_view> keys) {
+  std::vector<Field> values;
+  for (const Field& dict : dicts) {
+    for (const std::string_view key : keys) values.push_back(dict[key]);
+  }
+  values.push_back(model.given(*keys.begin()));
+  std::erase_if(values, [](const Field& value) { return !value; });
+  return values;
 }
 
 }  // namespace
 
-void spell_out_frequencies(Settings& settings) {
-  core::require(settings.scaling.is(ROPEKIT_SCALING_DEFAULT),
-                "this model rearranges its frequencies, ",
-                "which ropekit does not combine with rope_type \"", settings.scaling.name(), "\"");
-  settings.inv_freq = frequencies_of(settings, 0);
-  settings.theta = 0;
+Axes read_axes(const Model& model, std::span<const Field> dicts, int64_t pairs) {
+  Field in_dict;
+  Field sign;  // that the model has several axes
+  for (const Field& dict : dicts) {
+    check_axis_keys(dict);
+    in_dict = in_dict | dict["mrope_section"];
+    for (const char* key : {"type", "rope_type"}) {
+      if (dict[key].shown() == "\"mrope\"") sign = dict[key];
+    }
+  }
+  const Field at_top = model.given("mrope_section");
+  const auto flags = values_of(model, dicts, {"mrope_interleaved", "interleaved"});
+  const bool cycles = !flags.empty() && flags.front().boolean();
+  sign = in_dict | at_top | (cycles ? flags.front() : sign);
+
+  const Field known = model.fact("axes");
+  if (!known && !sign) return {};
+  require(known || (!model.is_known() && cycles && (in_dict | at_top)), sign.path(), " is ",
+          sign.shown(), ", but how ", model.label(),
+          " shares its pairs among the axes is unknown: give axes");
+  const std::string scheme = known ? known.text() : "cycles";
+  for (const Field& flag : flags) {
+    require(scheme != (flag.boolean() ? "runs" : "cycles"), flag.path(), " is ", flag.shown(),
+            ", but the axes of ", model.label(), " come in ", scheme, ": give axes to settle it");
+  }
+
+  const Field sections = in_dict | (known ? model.default_of("mrope_section") : at_top);
+  Axes axes{.of_pair = axes_in(scheme, sections, pairs), .is_default = known && !in_dict};
+  require(!at_top || axes_in(scheme, at_top, pairs) == axes.of_pair, at_top.path(), " is ",
+          at_top.shown(), ", but ", model.label(), " does not read it there, and would use ",
+          sections.shown(), ": move it beside rope_type, or give axes");
+  return axes;
 }
 
-void assign_axes(std::string_view scheme, const Field& sections, Settings& settings) {
-  const int64_t pairs = settings.window.rotary_dim / 2;
-  const auto assign = [&](const auto& axis_of) {
-    for (int64_t pair = 0; pair < pairs; ++pair) settings.axes.push_back(axis_of(pair));
-  };
-  if (scheme == "alternate") return assign([](int64_t pair) { return pair % 2 == 0 ? 0 : 1; });
-
-  const Sections counts = read_sections(sections);
-  if (scheme == "cycles") return assign([&](int64_t pair) { return in_cycles(counts, pair); });
-  core::require(counts[0] + counts[1] + counts[2] == pairs, "mrope_section must add up to the ",
-                pairs, " pairs of rotary_dim ", 2 * pairs, ", but is ", sections.shown());
-  if (scheme == "runs") return assign([&](int64_t pair) { return in_runs(counts, pair); });
-  if (counts[0] != counts[1]) sections.refuse("give height and width equal shares");
-  assign([&](int64_t pair) { return with_time_last(counts, pair); });
-  if (scheme == "time_last_gathered") gather_by_axis(settings);
+std::vector<int64_t> read_axial_widths(const Model& model, int64_t rotary_dim) {
+  const Field list = model.is_known() ? Field() : model.given("axes_dims");
+  std::vector<int64_t> widths;
+  for (const Field& width : list.items(core::kMaxAxes)) {
+    widths.push_back(width.integer(2, 2 * int64_t{core::kMaxPairs}));
+  }
+  if (widths.empty()) return widths;
+  for (const Field& other : model.in_any_spelling("axes_dims")) {
+    if (!other.equals(list)) other.refuse("agree with " + list.path());
+  }
+  // Some models count pairs there, or leave channels out.
+  require(std::reduce(widths.begin(), widths.end()) == rotary_dim, list.path(), " is ",
+          list.shown(), ", which does not add up to the ", rotary_dim,
+          " channels that turn: build this RoPE with Rope.axial");
+  return widths;
 }
 
 }  // namespace ropekit::frequencies

@@ -1,17 +1,23 @@
-// How multimodal language models share their pairs among the axes (time, height, width).
+// How multimodal and diffusion models share their pairs among the axes (time, height, width).
 #pragma once
 
-#include <string_view>
+#include <cstdint>
+#include <span>
+#include <vector>
 
-#include "frequencies/config/json.hpp"
-#include "frequencies/settings.hpp"
+#include "frequencies/config/model.hpp"
 
 namespace ropekit::frequencies {
 
-// Sets the axes of completed settings. `sections` is mrope_section.
-void assign_axes(std::string_view scheme, const Field& sections, Settings& settings);
+struct Axes {
+  std::vector<int32_t> of_pair;  // empty for a model with one axis
+  bool is_default = false;
+};
 
-// Replaces theta and the scaling by the frequencies that they give, so that those can be edited.
-void spell_out_frequencies(Settings& settings);
+// `dicts` are the layer's dicts of RoPE parameters, of which the first goes before the others.
+Axes read_axes(const Model& model, std::span<const Field> dicts, int64_t pairs);
+
+// The channels per axis of a diffusion model, or none.
+std::vector<int64_t> read_axial_widths(const Model& model, int64_t rotary_dim);
 
 }  // namespace ropekit::frequencies

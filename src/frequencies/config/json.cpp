@@ -124,6 +124,8 @@ std::string Field::shown() const {
   return shortened(text);
 }
 
+bool Field::equals(const Field& other) const { return *this && other && *value_ == *other.value_; }
+
 Field Field::operator[](std::string_view key) const {
   const bool plain = key.size() <= kMaxShown && std::all_of(key.begin(), key.end(), [](char c) {
                        return c > ' ' && c <= '~';

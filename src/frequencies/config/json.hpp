@@ -41,6 +41,7 @@ class Field {
   [[nodiscard]] bool is_boolean() const;
   [[nodiscard]] const std::string& path() const { return path_; }  // such as "rope_scaling.factor"
   [[nodiscard]] std::string shown() const;                         // its JSON, cut short
+  [[nodiscard]] bool equals(const Field& other) const;             // both hold the same value
 
   // Without a value, it has no members and no items.
   Field operator[](std::string_view key) const;

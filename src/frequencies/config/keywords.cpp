@@ -41,18 +41,20 @@ void read_value(const Field& field, std::string_view /*key*/, std::vector<double
   list = read_list<double>(field);
 }
 
-// A caller's dict is held to more than a config file is: a key that would do nothing is a mistake.
+// With no model behind it, a key that would do nothing is a mistake.
 Scaling read_callers_scaling(const Field& dict) {
   if (dict.keys().empty()) return {};
   const Field type = dict["rope_type"] | dict["type"];
   Scaling scaling = read_scaling(dict, type.choice(kScalingNames));
-  std::vector<std::string> known{"rope_type", "type", "rope_theta", "partial_rotary_factor"};
-  for_each_key(scaling, [&](const char* key, const auto& /*field*/, bool used) {
-    if (used) known.emplace_back(key);
-  });
   for (const std::string& key : dict.keys()) {
-    require(!dict[key] || std::find(known.begin(), known.end(), key) != known.end(),
-            dict[key].path(), " has no meaning for rope_type ", type.shown(),
+    const Field value = dict[key];
+    if (key == "type" && value && !value.equals(type) && value.text() != "default") {
+      value.refuse("agree with rope_type, " + type.shown());
+    }
+    require(!value || uses_key(scaling, key) || holds_neutral_value(key, value) ||
+                key == "rope_type" || key == "type" || key == "rope_theta" ||
+                key == "partial_rotary_factor",
+            value.path(), " has no meaning for rope_type ", type.shown(),
             key.starts_with("mrope") ? "; give axes instead" : "");
   }
   return scaling;
@@ -62,19 +64,11 @@ Scaling read_callers_scaling(const Field& dict) {
 void apply_scaling(const Field& keywords, Settings& settings) {
   const Field dict = keywords["scaling"];
   settings.scaling = read_callers_scaling(dict);
-  if (const Field theta = dict["rope_theta"]) {
-    if (keywords["theta"] && theta.positive() != settings.theta) {
-      theta.refuse("agree with theta, " + keywords["theta"].shown());
-    }
-    settings.theta = theta.positive();
-  }
+  check_scaling_agrees(dict, keywords, settings);
+  if (dict["rope_theta"]) settings.theta = dict["rope_theta"].positive();
   const Field fraction = dict["partial_rotary_factor"];
   if (fraction && !settings.scaling.is(ROPEKIT_SCALING_PROPORTIONAL)) {
-    const int64_t width = rotated_channels(fraction, settings.head_dim);
-    if (keywords["rotary_dim"] && width != settings.window.rotary_dim) {
-      fraction.refuse("agree with rotary_dim, " + keywords["rotary_dim"].shown());
-    }
-    settings.window.rotary_dim = width;
+    settings.window.rotary_dim = rotated_channels(fraction, settings.head_dim);
   }
 }
 
@@ -85,6 +79,10 @@ Scaling read_scaling(const Field& dict, int32_t type) {
   for_each_key(scaling, [&](const char* key, auto& value, bool used) {
     if (used && dict[key]) read_value(dict[key], key, value);
   });
+  require(
+      scaling.values.attention_factor == 0 || scaling.attn_factor == 0 || scaling.attn_factor == 1,
+      dict["attn_factor"].path(), " multiplies YaRN's amplitude, and attention_factor ",
+      "replaces it: give only one of them");
   return scaling;
 }
 
@@ -93,6 +91,38 @@ bool is_scaling_key(std::string_view key) {
   const Scaling any;
   for_each_key(any, [&](const char* name, const auto&... /*rest*/) { found |= key == name; });
   return found;
+}
+
+bool uses_key(const Scaling& scaling, std::string_view key) {
+  bool found = false;
+  for_each_key(scaling, [&](const char* name, const auto& /*field*/, bool used) {
+    found |= used && key == name;
+  });
+  return found;
+}
+
+bool holds_neutral_value(std::string_view key, const Field& value) {
+  if (value.is_boolean()) {
+    return value.boolean() ? key == "truncate" || key == "apply_yarn_scaling" : key == "dynamic";
+  }
+  if (!value.is_number()) return false;
+  if (key == "beta_fast") return value.number() == 32;
+  if (key == "high_freq_factor") return value.number() == 4;
+  if (value.number() == 0) return key == "mscale" || key == "mscale_all_dim" || key == "alpha";
+  return value.number() == 1 &&
+         (is_scaling_key(key) || key == "extrapolation_factor" || key == "ext_factor");
+}
+
+void check_scaling_agrees(const Field& dict, const Field& keywords, const Settings& settings) {
+  const Field theta = dict["rope_theta"];
+  if (theta && keywords["theta"] && theta.positive() != settings.theta) {
+    theta.refuse("agree with theta, " + keywords["theta"].shown());
+  }
+  const Field fraction = dict["partial_rotary_factor"];
+  if (fraction && keywords["rotary_dim"] && !settings.scaling.is(ROPEKIT_SCALING_PROPORTIONAL) &&
+      rotated_channels(fraction, settings.head_dim) != settings.window.rotary_dim) {
+    fraction.refuse("agree with rotary_dim, " + keywords["rotary_dim"].shown());
+  }
 }
 
 int64_t rotated_channels(const Field& fraction, int64_t head_dim) {
@@ -130,12 +160,7 @@ void apply_keywords(const Field& keywords, Settings& settings) {
   if (given("blocks")) window.blocks = static_cast<int32_t>(whole("blocks", 1));
   if (given("axes")) settings.axes = read_list<int32_t>(keywords["axes"]);
   if (given("inv_freq")) settings.inv_freq = read_list<double>(keywords["inv_freq"]);
-  if (keywords["inv_freq"]) {
-    settings.theta = 0;
-    settings.scaling = {};
-  }
   if (given("theta")) settings.theta = keywords["theta"].positive();
-  if (given("scaling")) apply_scaling(keywords, settings);
 }
 
 Settings settings_from_spec(std::string_view spec) {
@@ -146,6 +171,7 @@ Settings settings_from_spec(std::string_view spec) {
   if (keywords["widths"].is_null()) keywords["widths"].refuse("be a list", ROPEKIT_INVALID_TYPE);
   Settings settings{.axial_widths = read_list<int64_t>(keywords["widths"])};
   apply_keywords(keywords, settings);
+  apply_scaling(keywords, settings);
   return settings;
 }
 

@@ -2,11 +2,14 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <utility>
 
 #include "core/error.hpp"
 #include "frequencies/config/axis_schemes.hpp"
+#include "frequencies/config/key_name.hpp"
 #include "frequencies/config/keywords.hpp"
+#include "frequencies/config/scaling_dict.hpp"
 
 namespace ropekit::frequencies {
 namespace {
@@ -15,11 +18,8 @@ using core::require;
 
 constexpr int64_t kMaxHiddenSize = int64_t{1} << 30;
 
-// Keys of the RoPE dict that are no part of a scaling's formula. llama_4_scaling_beta scales the
-// queries after the rotation, and YaRN's first configs carry "finetuned".
-constexpr std::array<std::string_view, 8> kOtherDictKeys{
-    "rope_type",         "type",        "rope_theta",           "mrope_section",
-    "mrope_interleaved", "interleaved", "llama_4_scaling_beta", "finetuned"};
+constexpr int64_t kChatGlm2Vocabulary = 65024;
+constexpr double kLeastChatGlm3Ratio = 50;
 
 // The rule throughout: a value that the model reads from the file wins. A default is used only if
 // nothing else in the file, read by this model or not, says otherwise.
@@ -29,55 +29,78 @@ class LayerReader {
       : model_(std::move(model)), layer_(layer), overrides_(std::move(overrides)) {
     model_.layer_file = layer.file;
     find_dicts();
+    find_callers_dict();
   }
 
   LayerRope read() {
     read_head();
-    if (!overridden("pairing")) read_pairing();
-    if (!overridden("scaling") && !overrides_["inv_freq"]) read_file_scaling();
+    read_pairing();
+    if (overridden("scaling") || !overrides_["inv_freq"]) read_scaling();
     if (!overridden("rotary_dim")) read_rotary_dim();
-    if (!overridden("theta") && !overrides_["inv_freq"]) read_theta();
+    read_theta();
     apply_keywords(overrides_, settings_);
+    check_scaling_agrees(callers_dict_, overrides_, settings_);
     fill_lengths();
-    if (model_.fact("window_at_end") || is_latent()) move_window_to_end();
+    if (model_.fact("window_at_end") || model_.is_latent()) move_window_to_end();
+    if (!overridden("axes") || !overrides_["inv_freq"]) read_widths();
     settings_ = complete_settings(std::move(settings_));
-    if (!is_latent()) drop_softmax_factor();
-    if (!overridden("axes")) read_axes();
+    if (!model_.is_latent()) drop_softmax_factor();
+    if (!overridden("axes")) read_sections();
     if (model_.fact("reversed") && !overrides_["inv_freq"]) reverse();
-    return {std::move(settings_), std::move(from_defaults_)};
+    return {std::move(settings_), std::move(from_defaults_), replaced_theta_};
   }
 
  private:
   [[nodiscard]] bool overridden(const char* key) const { return overrides_[key].is_present(); }
 
-  [[nodiscard]] bool is_latent() const {
-    return static_cast<bool>(model_.is_known() ? model_.fact("latent")
-                                               : model_.given("qk_rope_head_dim"));
+  [[nodiscard]] std::string label() const { return rope_label(model_, layer_.type); }
+
+  // Whether a scaling that names no layer type is for this layer, as it is for Gemma 3's full ones.
+  [[nodiscard]] bool takes_flat_scaling() const {
+    const auto scaled = model_.fact("rope_scaling_applies_to").texts(kMaxLayers);
+    return scaled.empty() || std::find(scaled.begin(), scaled.end(), label()) != scaled.end();
   }
 
   void find_dicts() {
-    const std::string label = rope_label(model_, layer_.type);
     const Field by_type = model_.fact("by_layer_type");
     const Field all = rope_dict(model_);
     const Field old_style = model_.given("rope_scaling");
     const bool replaced = all.path() == old_style.path();
     dict_is_default_ = !replaced && !model_.given("rope_parameters");
-    if (!by_type && !is_by_layer_type(all)) {
-      dict_ = scaling_dict_ = all;
-      return;
-    }
+    dict_ = all;
+    if (!by_type && !is_by_layer_type(all)) return;
 
-    if (by_type[label]) model_.rows.insert(model_.rows.begin(), by_type[label]);
-    const bool has_old_spelling = by_type[label]["keys"]["rope_theta"].has_items();
-    if (all.has_members() && !is_by_layer_type(all)) all.refuse("hold one dict per layer type");
-    dict_ = scaling_dict_ = all[label];
-    require(dict_ || has_old_spelling || (!all && by_type[label]), dict_.path(), " is missing");
+    if (by_type[label()]) model_.rows.insert(model_.rows.begin(), by_type[label()]);
+    const bool has_old_spelling = by_type[label()]["keys"]["rope_theta"].has_items();
+    if (!all.has_members() || is_by_layer_type(all)) {
+      dict_ = all[label()];
+    } else if (by_type.keys() != std::vector{label()}) {  // else no other type rotates
+      all.refuse("hold one dict per layer type");
+    }
+    require(dict_ || has_old_spelling || (!all && by_type[label()]), dict_.path(), " is missing");
     if (replaced || !old_style.has_members() || overridden("scaling")) return;
-    const auto scaled = model_.fact("rope_scaling_applies_to").texts(kMaxLayers);
-    require(!scaled.empty(), old_style.path(), " does not say which layer types it scales: move ",
-            "its keys into their dicts in rope_parameters");
-    scaling_is_laid_over_ = std::find(scaled.begin(), scaled.end(), label) != scaled.end();
-    if (scaling_is_laid_over_) scaling_dict_ = old_style;
+    require(model_.fact("rope_scaling_applies_to").has_items(), old_style.path(),
+            " does not say which layer types it scales: move its keys into their dicts in ",
+            "rope_parameters");
+    if (takes_flat_scaling()) laid_over_ = old_style;
+  }
+
+  // The caller's dict stands where the file's rope_scaling would. One that has a theta is a layer
+  // type's whole entry of rope_parameters, and serves whichever type was asked for.
+  void find_callers_dict() {
+    const Field dict = overrides_["scaling"];
+    if (is_by_layer_type(dict)) {
+      callers_dict_ = dict[label()];
+      require(callers_dict_.is_present(), "scaling holds one dict per layer type, but none for ",
+              in_quotes(label()));
+    } else if (!dict || dict["rope_theta"] || takes_flat_scaling()) {
+      callers_dict_ = dict;
+    }
+    if (callers_dict_.is_present()) laid_over_ = callers_dict_;
+  }
+
+  [[nodiscard]] const Field& scaling_dict() const {
+    return laid_over_.is_present() ? laid_over_ : dict_;
   }
 
   // Some configs have one value per layer in place of a number.
@@ -85,25 +108,41 @@ class LayerReader {
     return value.is_list() && model_.given("layer_types") ? value.item(layer_.index) : value;
   }
 
+  void refuse_unless(bool agrees, const Field& stray, double value, const char* setting) const {
+    require(agrees, stray.path(), " is ", stray.shown(), ", but ", model_.label(),
+            " does not read it there, and would use ", value, ": give ", setting, " to settle it");
+  }
+
   void refuse_if_differs(const Field& stray, double value, const char* setting) const {
     if (!stray) return;
     const Field own = for_this_layer(stray);
-    require(own.is_number() && own.number() == value, stray.path(), " is ", stray.shown(), ", but ",
-            model_.label(), " does not read it there, and would use ", value, ": give ", setting,
-            " to settle it");
+    refuse_unless(own.is_number() && own.number() == value, stray, value, setting);
+  }
+
+  // The top level's values for this key in any spelling, less those of other layer types.
+  [[nodiscard]] std::vector<Field> spellings_of(const char* key) const {
+    std::vector<Field> values = model_.in_any_spelling(key);
+    const Field by_type = model_.fact("by_layer_type");
+    for (const std::string& type : by_type.keys()) {
+      for (const std::string& name : by_type[type]["keys"][key].texts(kMaxLayers)) {
+        std::erase_if(values, [&](const Field& v) { return v.path() == model_.file[name].path(); });
+      }
+    }
+    if (model_.given(key)) values.push_back(model_.given(key));
+    return values;
   }
 
   void check_other_spellings(const char* key, double value, const char* setting) const {
-    // Where each layer type has a key of its own, the usual key belongs to another type.
-    const Field row = model_.fact("by_layer_type")[rope_label(model_, layer_.type)];
-    if (row["keys"][key].has_items()) return;
-    for (const Field& stray : model_.in_any_spelling(key)) refuse_if_differs(stray, value, setting);
+    for (const Field& stray : spellings_of(key)) refuse_if_differs(stray, value, setting);
   }
 
   int64_t whole(const char* key, int64_t least, int64_t most, const char* setting) {
     const int64_t value = model_.given_or_default(key).integer(least, most);
     if (!model_.given(key)) {
-      check_other_spellings(key, static_cast<double>(value), setting);
+      // Gemma 4's full layers have a head size of their own, beside the other layers' head_dim.
+      if (!model_.fact("by_layer_type")[label()]["defaults"][key]) {
+        check_other_spellings(key, static_cast<double>(value), setting);
+      }
       from_defaults_.insert(setting);
     }
     return value;
@@ -111,11 +150,18 @@ class LayerReader {
 
   // A number that may stand in the dict or at the top level. `if_absent` is what none means.
   Field parameter(const char* key, double if_absent, const char* setting) {
+    if (callers_dict_[key]) return callers_dict_[key];
     const Field default_dict = dict_is_default_ ? dict_ : Field();
-    Field value = (scaling_is_laid_over_ ? scaling_dict_[key] : Field()) |
-                  (dict_is_default_ ? Field() : dict_[key]);
-    if (!value.is_present() && !default_dict[key]) value = for_this_layer(model_.given(key));
-    if (value) return value;
+    const Field outer = model_.given(key);
+    Field value = laid_over_[key] | (dict_is_default_ ? Field() : dict_[key]);
+    if (!value.is_present() && !default_dict[key]) value = for_this_layer(outer);
+    if (value) {
+      // The dict goes before the model's own key at the top level, but not before other keys.
+      for (const Field& stray : spellings_of(key)) {
+        if (stray.path() != outer.path()) refuse_if_differs(stray, value.number(), setting);
+      }
+      return value;
+    }
 
     Field fallback = default_dict[key] | model_.default_of(key);
     // transformers takes a null for "none", not for the default.
@@ -123,34 +169,36 @@ class LayerReader {
     if (!fallback && if_absent == 0) return fallback;
     const double used = fallback ? fallback.number() : if_absent;
     check_other_spellings(key, used, setting);
-    // rope_scaling replaces all of rope_parameters, which traps those who add it by hand. DBRX's
-    // first configs keep theta in attn_config.
-    for (const char* holder : {"rope_parameters", "attn_config"}) {
-      if (model_.file[holder].is_object()) {
-        refuse_if_differs(model_.file[holder][key], used, setting);
-      }
-    }
+    // rope_scaling replaces all of rope_parameters, which traps those who add it by hand.
+    refuse_if_differs(model_.file["rope_parameters"][key], used, setting);
     if (fallback) from_defaults_.insert(setting);
     return fallback;
   }
 
+  // transformers saves a layer type's own sizes as per_layer_config, which then stands alone.
+  int64_t head_part(const char* key, int64_t least, const char* setting) {
+    if (model_.given("per_layer_config") && !layer_.file[key] && model_.file[key]) {
+      return model_.file[key].integer(least, kMaxHeadDim);
+    }
+    return whole(key, least, kMaxHeadDim, setting);
+  }
+
   void read_head() {
+    int64_t& head_dim = settings_.head_dim;
     if (overridden("head_dim")) {
-      settings_.head_dim = overrides_["head_dim"].integer(1, kMaxHeadDim);
-    } else if (is_latent()) {
-      settings_.head_dim = whole("qk_nope_head_dim", 0, kMaxHeadDim, "head_dim") +
-                           whole("qk_rope_head_dim", 1, kMaxHeadDim, "head_dim");
-    } else {
-      settings_.head_dim = plain_head_dim();
+      head_dim = overrides_["head_dim"].integer(1, kMaxHeadDim);
+      return;
+    }
+    head_dim = model_.is_latent() ? head_part("qk_nope_head_dim", 0, "head_dim") +
+                                        head_part("qk_rope_head_dim", 1, "head_dim")
+                                  : plain_head_dim();
+    if (layer_.type == "sliding_attention") {
+      refuse_if_differs(model_.file["swa_head_dim"], static_cast<double>(head_dim), "head_dim");
     }
   }
 
   int64_t plain_head_dim() {
-    // transformers saves Gemma 4's global_head_dim as per_layer_config, which then stands alone.
-    if (model_.given("per_layer_config") && !layer_.file["head_dim"] && model_.file["head_dim"]) {
-      return model_.file["head_dim"].integer(1, kMaxHeadDim);
-    }
-    if (model_.given_or_default("head_dim")) return whole("head_dim", 1, kMaxHeadDim, "head_dim");
+    if (model_.given_or_default("head_dim")) return head_part("head_dim", 1, "head_dim");
     const Field multiple = model_.fact("head_dim_multiple");
     const int64_t head_dim = whole("hidden_size", 1, kMaxHiddenSize, "head_dim") *
                              (multiple ? multiple.integer(1, 2) : 1) /
@@ -162,119 +210,156 @@ class LayerReader {
   }
 
   void read_pairing() {
+    int32_t& pairing = settings_.window.pairing;
     const Field interleave = model_.given("rope_interleave");
-    if (is_latent() && interleave.is_present()) {
-      settings_.window.pairing = interleave.boolean() ? ROPEKIT_INTERLEAVED : ROPEKIT_HALF;
+    if (overridden("pairing")) {
+      // An unknown type must be given its pairing, so that shows no wish to overrule the file.
+      if (model_.is_known() || model_.is_latent()) return;
+      pairing = overrides_["pairing"].choice(kPairingNames);
+    } else if (interleave || (interleave.is_null() && model_.is_latent())) {
+      pairing = interleave.boolean() ? ROPEKIT_INTERLEAVED : ROPEKIT_HALF;
     } else {
-      settings_.window.pairing = model_.fact("pairing").choice(kPairingNames);
+      pairing = model_.fact("pairing").choice(kPairingNames);
       from_defaults_.insert("pairing");
+    }
+    for (const auto& [key, means_half] :
+         {std::pair{"rope_interleave", false}, std::pair{"is_neox_style", true}}) {
+      for (const Field& flag : model_.in_any_spelling(key)) {
+        require((flag.boolean() == means_half) == (pairing == ROPEKIT_HALF), flag.path(), " is ",
+                flag.shown(), ", but the pairing of ", model_.label(), " would be ",
+                in_quotes(kPairingNames.at(static_cast<size_t>(pairing))), ": ",
+                overridden("pairing") ? "give the other pairing, or remove the key"
+                                      : "give pairing to settle it");
+      }
     }
   }
 
   void read_rotary_dim() {
+    constexpr const char* kFraction = "partial_rotary_factor";
     int64_t& width = settings_.window.rotary_dim;
-    if (is_latent()) {
-      width = whole("qk_rope_head_dim", 1, kMaxHeadDim, "rotary_dim");
-      return;
-    }
-    const Field type = overrides_["scaling"]["rope_type"] | overrides_["scaling"]["type"];
-    if (settings_.scaling.is(ROPEKIT_SCALING_PROPORTIONAL) ||
-        (type && type.text() == "proportional")) {
-      return;
-    }
-    const bool has_fraction =
-        dict_["partial_rotary_factor"] || model_.given("partial_rotary_factor");
+    const bool has_fraction = laid_over_[kFraction] || dict_[kFraction] || model_.given(kFraction);
     const bool counts_channels = !model_.is_known() || model_.fact("counts_rotary_channels");
-    if (counts_channels && !has_fraction && model_.given_or_default("rotary_dim")) {
+    if (model_.is_latent()) {
+      width = head_part("qk_rope_head_dim", 1, "rotary_dim");
+      check_fractions();
+    } else if (settings_.scaling.is(ROPEKIT_SCALING_PROPORTIONAL)) {
+      width = settings_.head_dim;
+    } else if (counts_channels && !has_fraction && model_.given_or_default("rotary_dim")) {
       width = whole("rotary_dim", 1, kMaxHeadDim, "rotary_dim");
-      return;
+      check_fractions();
+    } else {
+      const Field fraction = parameter(kFraction, 1, "rotary_dim");
+      width = fraction ? rotated_channels(fraction, settings_.head_dim) : settings_.head_dim;
+      if (callers_dict_[kFraction]) return;
     }
-    const Field fraction = parameter("partial_rotary_factor", 1, "rotary_dim");
-    width = fraction ? rotated_channels(fraction, settings_.head_dim) : settings_.head_dim;
-    refuse_if_differs(model_.file["rotary_dim"], static_cast<double>(width), "rotary_dim");
+    check_other_spellings("rotary_dim", static_cast<double>(width), "rotary_dim");
+  }
+
+  // For a window that was counted in channels. Latent attention has two more ideas of the head
+  // that a fraction may be of: the config's head_dim, and the window itself.
+  void check_fractions() const {
+    constexpr const char* kFraction = "partial_rotary_factor";
+    const auto width = static_cast<double>(settings_.window.rotary_dim);
+    const Field stated = model_.given_or_default("head_dim");
+    const Field in_dict = laid_over_[kFraction] | (dict_is_default_ ? Field() : dict_[kFraction]);
+    for (const Field& fraction : in_dict ? std::vector{in_dict} : spellings_of(kFraction)) {
+      const auto fits = [&](double head) {
+        return std::floor(head * for_this_layer(fraction).number()) == width;
+      };
+      refuse_unless(fits(static_cast<double>(settings_.head_dim)) ||
+                        (model_.is_latent() && (fits(width) || (stated && fits(stated.number())))),
+                    fraction, width, "rotary_dim");
+    }
   }
 
   void read_theta() {
+    const Field callers = overrides_["theta"] | callers_dict_["rope_theta"];
+    const bool has_ratio = model_.default_of("rope_ratio") && model_.given("rope_ratio");
+    if (callers || overrides_["inv_freq"]) {
+      if (callers) settings_.theta = callers.positive();
+      if (!is_by_layer_type(overrides_["scaling"])) note_replaced_theta();
+      if (has_ratio && !overridden("scaling") && !overrides_["inv_freq"]) settle_rope_ratio();
+      return;
+    }
     const Field thetas = model_.given("layer_rope_theta");
     if (thetas && !model_.fact("layer_rope_theta_only_switches")) {
       settings_.theta = thetas.item(layer_.index).positive();
       return;
     }
-    if (overridden("scaling") && overrides_["scaling"]["rope_theta"]) return;
     const Field theta = parameter("rope_theta", 0, "theta");
     require(theta.is_present(), theta.path(), " is missing, and ", model_.label(),
             " has no known default: give theta");
     settings_.theta = theta.positive();
-    if (model_.default_of("rope_ratio") && model_.given("rope_ratio")) apply_rope_ratio();
+    if (has_ratio) apply_rope_ratio();
   }
 
-  // ChatGLM2's long-context models divide positions by this key, and its successors multiply theta
-  // by it. Only the name tells them apart.
-  void apply_rope_ratio() {
-    const Field ratio = model_.given("rope_ratio");
+  void note_replaced_theta() {
+    const Field theta = dict_["rope_theta"] | for_this_layer(model_.given("rope_theta")) |
+                        model_.default_of("rope_theta");
+    if (theta.is_number()) replaced_theta_ = theta.number();
+  }
+
+  // ChatGLM2-32k divides positions by rope_ratio, which is 16. Its successors multiply theta by it,
+  // and have 50 or more, or a larger vocabulary. No key names the generation.
+  [[nodiscard]] bool ratio_may_divide_positions() const {
+    const double ratio = model_.given("rope_ratio").positive();
+    const Field vocabulary = model_.file["padded_vocab_size"];
+    if (ratio == 1 || (vocabulary && vocabulary.number() > kChatGlm2Vocabulary)) return false;
     const Field name = model_.file["_name_or_path"];
-    require(ratio.positive() == 1 || name.shown().find("chatglm2") == std::string::npos,
-            "rope_ratio is ", ratio.shown(),
-            ", which ChatGLM2 uses as a linear scaling: give theta ", "and scaling");
-    settings_.theta *= ratio.positive();
+    return ratio < kLeastChatGlm3Ratio ||
+           (name.is_text() && lower_case(name.text()).find("chatglm2") != std::string::npos);
+  }
+
+  [[noreturn]] void refuse_rope_ratio() const {
+    const Field ratio = model_.given("rope_ratio");
+    core::fail(ROPEKIT_INVALID_VALUE, "rope_ratio is ", ratio.shown(),
+               ", by which ChatGLM2 divides positions and later models multiply theta: give ",
+               "theta, ", kDefaultTheta, " for ChatGLM2 or else ", kDefaultTheta * ratio.number());
+  }
+
+  void apply_rope_ratio() {
+    if (ratio_may_divide_positions()) refuse_rope_ratio();
+    settings_.theta *= model_.given("rope_ratio").positive();
     from_defaults_.erase("theta");
   }
 
-  [[nodiscard]] int32_t rope_type() const {
-    const Field type = scaling_dict_["rope_type"] | scaling_dict_["type"];
-    if (!type) return ROPEKIT_SCALING_DEFAULT;
-    if (type.text() == "mrope") return ROPEKIT_SCALING_DEFAULT;
-    if (type.text() == "su" || (type.text() == "yarn" && model_.fact("yarn_means_longrope"))) {
-      return ROPEKIT_SCALING_LONGROPE;
-    }
-    return type.choice(kScalingNames);
+  // The caller's theta tells which of the two is meant.
+  void settle_rope_ratio() {
+    const double ratio = model_.given("rope_ratio").positive();
+    if (!ratio_may_divide_positions() || settings_.theta == kDefaultTheta * ratio) return;
+    if (settings_.theta != kDefaultTheta) refuse_rope_ratio();
+    settings_.scaling = {.values = {.rope_type = ROPEKIT_SCALING_LINEAR, .factor = ratio}};
   }
 
-  // A key that is left unread may change the frequencies in the code that the model was trained
-  // with. Only a known key of another scaling is harmless.
-  void check_scaling_keys(const Scaling& scaling) const {
-    const Field& dict = scaling_dict_;
-    if (dict.holds_an_object()) dict.refuse("hold no further dicts");
-    for (const std::string& key : dict.keys()) {
-      require(
-          !dict[key] || is_scaling_key(key) ||
-              std::find(kOtherDictKeys.begin(), kOtherDictKeys.end(), key) != kOtherDictKeys.end(),
-          dict[key].path(), " is ", dict[key].shown(),
-          ", and ropekit does not know that key: give scaling to settle it");
-    }
-    const auto refuse_key = [&](const char* key) {
-      require(!dict[key], dict[key].path(), " is ", dict[key].shown(), ", but rope_type is ",
-              dict["rope_type"] | dict["type"] ? in_quotes(scaling.name()) : "missing",
+  void read_scaling() {
+    Scaling& scaling = settings_.scaling;
+    scaling = read_scaling_dict(model_, scaling_dict(), overrides_);
+    if (!layer_.is_scaled) scaling = {};
+    if (auto other = overridden("scaling") ? std::nullopt : read_scaling_outside_dict(model_)) {
+      require(scaling.is(ROPEKIT_SCALING_DEFAULT), "the config has a \"", other->name(),
+              "\" scaling in keys of its own, beside that of ", scaling_dict().path(),
               ": give scaling to settle it");
-    };
-    if (scaling.is(ROPEKIT_SCALING_DEFAULT)) {
-      if (dict["factor"].shown() != "1" && dict["factor"].shown() != "1.0") refuse_key("factor");
-      refuse_key("long_factor");
+      scaling = std::move(*other);
       return;
     }
-    require(!model_.fact("no_scaling"), model_.label(), " has no scaled RoPE, but ", dict.path(),
-            " is ", dict.shown(), ": give scaling to settle it");
-    if (!scaling.is(ROPEKIT_SCALING_LONGROPE)) refuse_key("short_mscale");
-    if (!scaling.is(ROPEKIT_SCALING_YARN) && is_latent()) refuse_key("mscale_all_dim");
-  }
-
-  void read_file_scaling() {
-    Scaling& scaling = settings_.scaling;
-    scaling = read_scaling(scaling_dict_, rope_type());
-    check_scaling_keys(scaling);
     if (scaling.is(ROPEKIT_SCALING_DEFAULT)) return;
-    if (dict_is_default_ && !scaling_is_laid_over_) from_defaults_.insert("scaling");
+    if (dict_is_default_ && !laid_over_) from_defaults_.insert("scaling");
 
+    // The top level's lengths go before those in the file's dict, but not before the caller's.
     ropekit_scaling& values = scaling.values;
-    if (model_.given("max_position_embeddings")) values.max_position_embeddings = 0;
-    read_trained_length(values.original_max_position_embeddings);
+    if (!callers_dict_ && model_.given("max_position_embeddings")) {
+      values.max_position_embeddings = 0;
+    }
+    if (!callers_dict_ || values.original_max_position_embeddings == 0) {
+      read_trained_length(values.original_max_position_embeddings);
+    }
     if (scaling.is(ROPEKIT_SCALING_PROPORTIONAL)) {
       const Field fraction = parameter("partial_rotary_factor", 1, "scaling");
       if (fraction) values.partial_rotary_factor = fraction.positive();
     }
     const Field gain = model_.default_of("attention_factor");
-    if (gain && scaling.is(ROPEKIT_SCALING_YARN) && values.attention_factor == 0 &&
-        scaling_is_laid_over_) {
+    const bool is_flat = laid_over_ && !is_by_layer_type(overrides_["scaling"]);
+    if (gain && is_flat && scaling.is(ROPEKIT_SCALING_YARN) && values.attention_factor == 0) {
       values.attention_factor = gain.positive();
     }
   }
@@ -286,16 +371,12 @@ class LayerReader {
     if (!outer || (length != 0 && is_by_layer_type(rope_dict(model_)))) return;
     length = outer.integer(1, kMaxLength);
     if (model_.given(kKey)) return;
-    refuse_if_differs(scaling_dict_[kKey], static_cast<double>(length), "scaling");
-    if (!scaling_dict_[kKey]) from_defaults_.insert("scaling");
+    refuse_if_differs(scaling_dict()[kKey], static_cast<double>(length), "scaling");
+    if (!scaling_dict()[kKey]) from_defaults_.insert("scaling");
   }
 
-  // This also serves a scaling that the caller gave.
   void fill_lengths() {
     ropekit_scaling& values = settings_.scaling.values;
-    if (values.original_max_position_embeddings == 0 && overrides_["scaling"]) {
-      read_trained_length(values.original_max_position_embeddings);
-    }
     if (values.max_position_embeddings == 0 && reads_max_length(settings_.scaling) &&
         model_.given_or_default("max_position_embeddings")) {
       values.max_position_embeddings = whole("max_position_embeddings", 1, kMaxLength, "scaling");
@@ -315,22 +396,28 @@ class LayerReader {
     values.mscale = values.mscale_all_dim = 0;
   }
 
-  void read_axes() {
-    const Field given = scaling_dict_["mrope_section"] | dict_["mrope_section"];
-    if (const Field scheme = model_.fact("axes")) {
-      if (!given || dict_is_default_) from_defaults_.insert("axes");
-      const Field replaced = model_.given("rope_parameters")["mrope_section"];
-      assign_axes(scheme.text(), given | replaced | model_.default_of("mrope_section"), settings_);
-    } else if (given) {
-      require(!model_.is_known() && dict_["mrope_interleaved"].shown() == "true", given.path(),
-              " is ", given.shown(), ", but how ", model_.label(),
-              " shares its pairs among the axes is unknown: give axes");
-      assign_axes("cycles", given, settings_);
+  void read_widths() {
+    const int64_t width = settings_.window.rotary_dim;
+    settings_.axial_widths = read_axial_widths(model_, width != 0 ? width : settings_.head_dim);
+  }
+
+  void read_sections() {
+    // Sections survive a rope_scaling that was added beside rope_parameters.
+    const Field replaced = model_.given("rope_parameters");
+    const std::array dicts{laid_over_, dict_, is_by_layer_type(replaced) ? Field() : replaced};
+    Axes axes = read_axes(model_, dicts, settings_.window.rotary_dim / 2);
+    if (axes.of_pair.empty()) return;
+    if (axes.is_default || (dict_is_default_ && !laid_over_["mrope_section"])) {
+      from_defaults_.insert("axes");
     }
+    settings_.axes = std::move(axes.of_pair);
   }
 
   void reverse() {
-    spell_out_frequencies(settings_);
+    require(settings_.scaling.is(ROPEKIT_SCALING_DEFAULT), "this model turns the other way, ",
+            "which ropekit does not combine with rope_type \"", settings_.scaling.name(), "\"");
+    settings_.inv_freq = frequencies_of(settings_, 0);
+    settings_.theta = 0;
     for (double& frequency : settings_.inv_freq) frequency = -frequency;
   }
 
@@ -338,9 +425,10 @@ class LayerReader {
   const Layer& layer_;
   Field overrides_;
   Field dict_;          // this layer type's RoPE parameters
-  Field scaling_dict_;  // the same, unless a flat rope_scaling is laid over them
+  Field laid_over_;     // a flat rope_scaling or the caller's, whose scaling replaces theirs
+  Field callers_dict_;  // the override for this layer type
   bool dict_is_default_ = false;
-  bool scaling_is_laid_over_ = false;
+  double replaced_theta_ = 0;
   Settings settings_;
   std::set<std::string> from_defaults_;
 };

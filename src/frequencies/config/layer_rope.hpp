@@ -12,6 +12,7 @@ namespace ropekit::frequencies {
 struct LayerRope {
   Settings settings;                    // completed
   std::set<std::string> from_defaults;  // the settings that the table supplied, wholly or in part
+  double replaced_theta = 0;  // the layer type's own, where an override for all types replaced it
 };
 
 LayerRope read_layer_rope(const Model& model, const Layer& layer, const Field& overrides);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <set>
 
 #include "core/error.hpp"
 
@@ -28,6 +29,8 @@ bool is_marked_no_rope(const Model& model, size_t layer) {
 
 bool stands_out(const Model& model, const Field& pattern, size_t layer, size_t count) {
   if (!pattern["every"]) return false;
+  const Field marks = pattern["marks_key"] ? model.given(pattern["marks_key"].text()) : Field();
+  if (marks) return !is_set(marks.item(layer));
   const Field key = pattern["period_key"];
   if (key && key.text() == "no_rope_layer_interval") return is_marked_no_rope(model, layer);
   if ((pattern["and_first"] && layer == 0) || (pattern["and_last"] && layer + 1 == count)) {
@@ -64,10 +67,13 @@ std::vector<std::string> layer_types(const Model& model) {
 
 std::vector<std::string> possible_layer_types(const Model& model) {
   if (const Field labels = model.fact("labels")) return labels.keys();
-  const Field dict = rope_dict(model);
+  const Field dict = rope_dict(model) | model.fact("by_layer_type");
   std::vector<std::string> types;
   for (const std::string& key : is_by_layer_type(dict) ? dict.keys() : types) {
     if (!dict[key] || dict[key].is_object()) types.push_back(key);
+  }
+  if (types.empty() && model.fact("no_rope")) {
+    return {"sliding_attention", model.fact("no_rope").text()};
   }
   if (types.empty()) types.emplace_back();
   return types;
@@ -92,10 +98,11 @@ bool type_rotates(const Model& model, const std::string& type) {
   const bool null_means_default =
       model.fact("by_layer_type")[label]["keys"]["rope_theta"].has_items();
   if (is_by_layer_type(dict) && dict[label].is_null() && !null_means_default) return false;
+  if (is_by_layer_type(dict) && dict[label].is_object()) return true;
   const Field condition = model.fact("no_rope_unless_null");
   if (condition && model.given(condition.text()).is_null()) return true;
   const Field without = model.fact("no_rope");
-  return !without || without.text() != type;
+  return !without || (type != without.text() && type != "full_attention");
 }
 
 bool layer_rotates(const Model& model, const Layer& layer) {
@@ -104,6 +111,22 @@ bool layer_rotates(const Model& model, const Layer& layer) {
   }
   if (is_marked_no_rope(model, layer.index)) return false;
   return is_rotating_dense_layer(model, layer.index) || type_rotates(model, layer.type);
+}
+
+// Molmo 2 scales only the layers that it lists. The two kinds get transformers' names for them.
+void mark_unscaled_layers(const Model& model, std::vector<Layer>& layers) {
+  const Field list = model.given("rope_scaling_layers");
+  if (!list || !model.reads("rope_scaling_layers")) return;
+  std::set<size_t> scaled;
+  for (const Field& index : list.items(kMaxLayers)) {
+    scaled.insert(static_cast<size_t>(index.integer(0, kMaxLayers)));
+  }
+  const auto is_listed = [&](const Layer& layer) { return scaled.contains(layer.index); };
+  if (std::all_of(layers.begin(), layers.end(), is_listed)) return;
+  for (Layer& layer : layers) {
+    layer.is_scaled = is_listed(layer);
+    layer.type = layer.is_scaled ? "scaled" : "unscaled";
+  }
 }
 
 std::vector<Field> layer_files(const Model& model, size_t count) {
@@ -160,6 +183,7 @@ Layers find_layers(const Model& model) {
     layer.rotates = layer_rotates(model, layer);
     layers.attention.push_back(layer);
   }
+  mark_unscaled_layers(model, layers.attention);
   return layers;
 }
 

@@ -14,7 +14,8 @@ struct Layer {
   size_t index = 0;
   std::string type;  // empty where the model has no layer types
   bool rotates = true;
-  Field file;  // its entry of per_layer_config
+  bool is_scaled = true;  // if the model has a scaling
+  Field file;             // its entry of per_layer_config
 };
 
 struct Layers {

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/error.hpp"
+#include "frequencies/config/key_name.hpp"
 #include "frequencies/config/model_types.hpp"
 
 namespace ropekit::frequencies {
@@ -15,10 +16,11 @@ using core::require;
 constexpr size_t kMaxSpellings = 8;
 
 // Each key's other spellings in configs of any age.
-constexpr std::array<std::pair<std::string_view, std::string_view>, 18> kSpellings{{
+constexpr auto kSpellings = std::to_array<std::pair<std::string_view, std::string_view>>({
     {"hidden_size", "n_embd"},
     {"hidden_size", "n_embed"},
     {"hidden_size", "d_model"},
+    {"hidden_size", "dim"},
     {"num_attention_heads", "n_head"},
     {"num_attention_heads", "n_heads"},
     {"num_hidden_layers", "n_layer"},
@@ -29,18 +31,35 @@ constexpr std::array<std::pair<std::string_view, std::string_view>, 18> kSpellin
     {"rope_theta", "rotary_emb_base"},
     {"rope_theta", "rope_embedding_base"},
     {"rope_theta", "rope_freq_constant"},
+    {"rope_theta", "rotary_base"},
+    {"rope_theta", "theta"},
     {"partial_rotary_factor", "rotary_pct"},
+    {"partial_rotary_factor", "rotary_percent"},
     {"partial_rotary_factor", "rope_pct"},
     {"partial_rotary_factor", "rotary_percentage"},
     {"partial_rotary_factor", "rotary_emb_fraction"},
     {"partial_rotary_factor", "partial_rotary_factors"},
-}};
+    {"rotary_dim", "rotary_emb_dim"},
+    {"rotary_dim", "attn_rotary_emb"},
+    {"rope_interleave", "rope_interleaved"},
+    {"rope_interleave", "rotary_interleaved"},
+    {"rope_interleave", "rotary_emb_interleaved"},
+    {"rope_interleave", "rope_traditional"},
+    {"rope_interleave", "original_rope"},
+    {"is_neox_style", "rope_is_neox_style"},
+    {"axes_dims", "axes_dim"},
+    {"axes_dims", "axes_dims_rope"},
+    {"axes_dims", "axes_dim_rope"},
+    {"axes_dims", "rope_axes_dim"},
+    {"axes_dims", "rope_axes_dims"},
+    {"axes_dims", "rope_dim_list"},
+});
 
-// The keys with "rope" or "rotary" in their names that the reader understands for every model type.
-constexpr std::array<std::string_view, 11> kUnderstood{
-    "rope_parameters",  "rope_scaling",     "rope_theta",     "partial_rotary_factor",
-    "rotary_dim",       "rope_interleave",  "no_rope_layers", "no_rope_layer_interval",
-    "qk_rope_head_dim", "layer_rope_theta", "use_rope"};
+// The keys about RoPE that the reader looks at in every model type, in any of their spellings.
+constexpr auto kAlwaysRead = std::to_array<std::string_view>(
+    {"rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor", "rotary_dim",
+     "rope_interleave", "is_neox_style", "no_rope_layers", "no_rope_layer_interval",
+     "layer_rope_theta", "mrope_section", "mrope_interleaved"});
 
 std::vector<std::string> all_spellings(std::string_view key) {
   std::vector<std::string> names{std::string(key)};
@@ -58,7 +77,7 @@ std::vector<std::string> spellings(const Model& model, std::string_view key) {
   return {std::string(key)};
 }
 
-bool reads(const Field& row, const std::string& key) {
+bool row_reads(const Field& row, const std::string& key) {
   if (row["defaults"][key] || row["needs"][key]) return true;
   for (const std::string& usual : row["keys"].keys()) {
     const auto names = row["keys"][usual].texts(kMaxSpellings);
@@ -67,13 +86,7 @@ bool reads(const Field& row, const std::string& key) {
   const Field by_type = row["by_layer_type"];
   const auto types = by_type.keys();
   return std::any_of(types.begin(), types.end(),
-                     [&](const std::string& type) { return reads(by_type[type], key); });
-}
-
-bool speaks_of_rope(std::string_view key) {
-  // "rope" also lies inside words such as "properties".
-  return key.starts_with("rope") || key.find("_rope") != std::string_view::npos ||
-         key.find("rotary") != std::string_view::npos;
+                     [&](const std::string& type) { return row_reads(by_type[type], key); });
 }
 
 Field nested_text_config(const Field& config) {
@@ -81,17 +94,6 @@ Field nested_text_config(const Field& config) {
     if (config[key]) return config[key];
   }
   return {};
-}
-
-// transformers never reads a scaling that was added beside the text config, instead of inside it.
-void check_no_scaling_beside(const Field& inner, const Field& outer) {
-  const auto factor_of = [](const Field& config) {
-    return config["rope_scaling"]["factor"] | config["rope_parameters"]["factor"];
-  };
-  const Field factor = factor_of(outer);
-  require(!factor || factor_of(inner), factor.path(), " is ", factor.shown(),
-          ", but the language model reads only ", inner.path(),
-          ": move the scaling there, or give scaling");
 }
 
 void check_switches(const Model& model) {
@@ -104,29 +106,47 @@ void check_switches(const Model& model) {
   }
 }
 
+// A known type's code decides this: ModernBERT's configs say "absolute", and it rotates.
+void check_kind_of_embedding(const Field& file, const Field& overrides) {
+  for (const char* key : {"position_embedding_type", "positional_embedding_type", "pos_emb",
+                          "position_embedding", "position_encoding_type", "pos_emb_type"}) {
+    const Field kind = file[key];
+    if (!kind.is_text()) continue;
+    const KeyName name(kind.text());
+    require(name.speaks_of_rope(), "the model has no RoPE: ", kind.path(), " is ", kind.shown());
+    const std::string_view setting = name.setting();
+    require(setting.empty() || overrides[setting].is_present(), kind.path(), " is ", kind.shown(),
+            ": give ", setting, " to say what that means");
+  }
+}
+
+// Positions on a grid would otherwise be taken for those of a sequence.
+void check_grid_has_axes(const Model& model, const Field& overrides) {
+  const Field& file = model.file;
+  const Field sign = file["_diffusers_version"] | file["_class_name"] |
+                     (file["vocab_size"] ? Field() : file["patch_size"]);
+  require(!sign || model.given("axes_dims") || overrides["axes"].is_present(), sign.path(),
+          " marks a model of images, video or sound, and the config does not say how its axes ",
+          "share the channels: build its RoPE with Rope.axial, or give axes");
+}
+
 void check_unknown_model(const Model& model, const Field& overrides) {
   const Field& file = model.file;
-  const auto refuse_if = [&](bool no_rope, const char* key) {
-    require(!no_rope, "the model has no RoPE: ", file[key].path(), " is ", file[key].shown());
-  };
-  refuse_if(file["alibi"].shown() == "true", "alibi");
-  for (const char* key : {"rotary", "use_rope"}) refuse_if(file[key].shown() == "false", key);
-  const Field kind = file["position_embedding_type"];
-  refuse_if(kind && !speaks_of_rope(kind.text()), "position_embedding_type");
-
+  check_kind_of_embedding(file, overrides);
   const bool names_theta = !model.in_any_spelling("rope_theta").empty() || file["rope_parameters"];
   require(names_theta || !is_model_type_without_rope(model.type), model.label(), " has no RoPE");
   require(static_cast<bool>(overrides["pairing"]),
           model.type.empty() ? "the config has no model_type" : model.label() + " is unknown",
           ", and a config does not say how channels are paired: give pairing, \"half\" or "
           "\"interleaved\"");
-  for (const Field& key : model.ignored_keys()) {
-    require(key.is_boolean(), model.label(), " is unknown, and so is the meaning of its key ",
-            key.path(), ", which is ", key.shown(), ": remove the key and give overrides instead");
-  }
+  check_grid_has_axes(model, overrides);
 }
 
 }  // namespace
+
+bool Model::is_latent() const {
+  return static_cast<bool>(is_known() ? fact("latent") : given("qk_rope_head_dim"));
+}
 
 std::string Model::label() const {
   return type.empty() ? "a model with no model_type" : "model_type " + in_quotes(type);
@@ -163,18 +183,15 @@ std::vector<Field> Model::in_any_spelling(std::string_view key) const {
   return values;
 }
 
-std::vector<Field> Model::ignored_keys() const {
-  std::vector<Field> ignored;
-  for (const std::string& key : file.keys()) {
-    const auto is_spelling = [&](const auto& pair) { return pair.second == key; };
-    if (speaks_of_rope(key) && file[key] &&
-        std::find(kUnderstood.begin(), kUnderstood.end(), key) == kUnderstood.end() &&
-        std::none_of(kSpellings.begin(), kSpellings.end(), is_spelling) &&
-        std::none_of(rows.begin(), rows.end(), [&](const Field& row) { return reads(row, key); })) {
-      ignored.push_back(file[key]);
-    }
-  }
-  return ignored;
+bool Model::reads(const std::string& key) const {
+  const auto* const other = std::find_if(kSpellings.begin(), kSpellings.end(),
+                                         [&](const auto& pair) { return pair.second == key; });
+  const std::string_view usual = other == kSpellings.end() ? std::string_view(key) : other->first;
+  if (std::find(kAlwaysRead.begin(), kAlwaysRead.end(), usual) != kAlwaysRead.end()) return true;
+  if (is_latent() && (key == "qk_rope_head_dim" || key == "qk_nope_head_dim")) return true;
+  if (!is_known()) return usual == "axes_dims" || (key == "yarn" && file[key].is_object());
+  return std::any_of(rows.begin(), rows.end(),
+                     [&](const Field& row) { return row_reads(row, key); });
 }
 
 Model find_language_model(const Field& config, const Field& overrides) {
@@ -186,7 +203,7 @@ Model find_language_model(const Field& config, const Field& overrides) {
     const Field inner = row ? model.file[row["text"].text()] : nested_text_config(model.file);
     require(inner || row["flat"], inner.path(), " is missing, and ", model.label(),
             " keeps its language model's settings there");
-    if (inner && !overrides["scaling"].is_present()) check_no_scaling_beside(inner, model.file);
+    if (inner && !row["has_own_rope"]) model.holders.push_back(model.file);
     const bool names_type = inner["model_type"] && !row["fixed_text_type"];
     const Field type = names_type ? inner["model_type"] : row["text_type"];
     model.type = type ? type.text() : "";

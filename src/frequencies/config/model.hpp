@@ -13,10 +13,12 @@ namespace ropekit::frequencies {
 struct Model {
   std::string type;  // empty if the config names none
   Field file;
-  Field layer_file;         // one layer's entry of per_layer_config, which goes before the file
-  std::vector<Field> rows;  // of the table, the most specific first; none for an unknown type
+  Field layer_file;            // one layer's entry of per_layer_config, which goes before the file
+  std::vector<Field> rows;     // of the table, the most specific first; none for an unknown type
+  std::vector<Field> holders;  // the configs around `file`, unless their RoPE keys are their own
 
   [[nodiscard]] bool is_known() const { return !rows.empty(); }
+  [[nodiscard]] bool is_latent() const;     // DeepSeek's attention
   [[nodiscard]] std::string label() const;  // for messages
   [[nodiscard]] Field fact(std::string_view name) const;
   [[nodiscard]] Field given(std::string_view key) const;
@@ -26,8 +28,8 @@ struct Model {
   // The values that the file gives this key in any model's spelling, read by this model or not.
   [[nodiscard]] std::vector<Field> in_any_spelling(std::string_view key) const;
 
-  // The keys that speak of RoPE and that the reader never looks at.
-  [[nodiscard]] std::vector<Field> ignored_keys() const;
+  // Whether the reader uses a key of the file, or compares it with what it uses.
+  [[nodiscard]] bool reads(const std::string& key) const;
 };
 
 // Descends into nested configs. Refuses a model that has no RoPE, or one that can't be read.

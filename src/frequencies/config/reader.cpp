@@ -6,10 +6,12 @@
 #include <filesystem>
 #include <memory>
 #include <system_error>
+#include <utility>
 
 #include "core/error.hpp"
 #include "frequencies/config/description.hpp"
 #include "frequencies/config/keywords.hpp"
+#include "frequencies/config/unread_keys.hpp"
 
 namespace ropekit::frequencies {
 namespace {
@@ -39,7 +41,7 @@ std::string file_path(const std::filesystem::path& path) {
   return std::filesystem::is_directory(path, unused) ? path / "config.json" : path;
 }
 
-// Calls read(model, overrides), and names the file in any refusal.
+// Calls read(model, overrides, ignored_keys), and names the file in any refusal.
 template <class Read>
 auto with_model(const ropekit_config& config, const Read& read) {
   require((config.path == nullptr) != (config.text == nullptr),
@@ -53,7 +55,8 @@ auto with_model(const ropekit_config& config, const Read& read) {
   const std::string_view text =
       config.path != nullptr ? contents : std::string_view(config.text, config.text_size);
   try {
-    return read(find_language_model(Field::parse(text, "the config"), overrides), overrides);
+    const Model model = find_language_model(Field::parse(text, "the config"), overrides);
+    return read(model, overrides, check_unread_keys(model, overrides));
   } catch (const Error& refusal) {
     // A wrong JSON type makes a bad config. It is no wrong type of argument.
     core::fail(ROPEKIT_INVALID_VALUE, config.path != nullptr ? name + ": " : "", refusal.what());
@@ -95,12 +98,14 @@ ModelRope read_all(const Model& model, const Field& overrides) {
   auto& groups = result.groups;
   for (const std::string& type : types_of(layers)) {
     groups.push_back(read_group(model, layers, type, overrides));
-    result.needs_layer_type |= !same(groups.back().rope, groups.front().rope);
+    const auto& first = groups.front().rope;
+    const auto& last = groups.back().rope;
+    // One theta for types that each have their own would be wrong for some of them.
+    result.needs_layer_type |= !same(first, last) || first->replaced_theta != last->replaced_theta;
   }
   require(std::any_of(groups.begin(), groups.end(),
                       [](const auto& group) { return group.rope.has_value(); }),
           "the model has no RoPE: none of its layers is an attention layer that rotates");
-  for (const Field& key : model.ignored_keys()) result.ignored_keys.push_back(key.path());
   return result;
 }
 
@@ -146,12 +151,19 @@ Settings read_one_type(const Model& model, const Field& overrides, const std::st
 }  // namespace
 
 Settings read_settings(const ropekit_config& config) {
-  return with_model(config, [&](const Model& model, const Field& overrides) {
-    if (config.layer_type == nullptr) return read_shared(model, overrides);
-    return read_one_type(model, overrides, config.layer_type);
-  });
+  return with_model(config,
+                    [&](const Model& model, const Field& overrides, const auto& /*ignored_keys*/) {
+                      if (config.layer_type == nullptr) return read_shared(model, overrides);
+                      return read_one_type(model, overrides, config.layer_type);
+                    });
 }
 
-ModelRope read_model_rope(const ropekit_config& config) { return with_model(config, read_all); }
+ModelRope read_model_rope(const ropekit_config& config) {
+  return with_model(config, [](const Model& model, const Field& overrides, auto ignored_keys) {
+    ModelRope result = read_all(model, overrides);
+    result.ignored_keys = std::move(ignored_keys);
+    return result;
+  });
+}
 
 }  // namespace ropekit::frequencies
