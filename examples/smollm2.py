@@ -7,7 +7,6 @@ import sys
 from typing import Any
 from unittest import mock
 
-import httpx
 import huggingface_hub
 import torch
 import transformers
@@ -25,7 +24,7 @@ def is_available(name: str) -> bool:
     try:
         url = huggingface_hub.hf_hub_url(name, "config.json")
         huggingface_hub.get_hf_file_metadata(url, timeout=5)
-    except (OSError, httpx.HTTPError):
+    except Exception:  # the hub's versions raise the errors of different HTTP libraries
         return False
     return True
 

@@ -27,8 +27,8 @@ object. A text model's row has `pairing`, and any of:
 
 A model that holds a text model has `text`, the key of that config, and any of `text_type` (its
 default type), `fixed_text_type` (its own model_type is not read), `flat` (its keys may stand at the
-top level), `has_own_rope` (its own RoPE keys are not the text model's) and `defaults`. Any other row
-has `refused`, the reason.
+top level), `has_own_rope` (its own RoPE keys are not the text model's) and `defaults`. Any other
+row has `refused`, the reason.
 """
 
 from __future__ import annotations

@@ -59,6 +59,7 @@ typedef struct ropekit_rope_settings {
    * every run. head_dim is their sum if not given. */
   const int64_t* axial_widths;
   size_t axial_widths_count;
+  double attention_factor; /* beside inv_freq: the amplitude on cos and sin; 1 if not given */
 } ropekit_rope_settings;
 
 /* Copies all that the settings point to. */
@@ -77,7 +78,8 @@ typedef struct ropekit_config {
   size_t text_size;
   const char* layer_type; /* such as "sliding_attention"; required where layer types differ */
   /* A JSON object of settings that replace the config's, such as {"pairing": "half"}. Its keys are
-   * head_dim, theta, scaling, inv_freq, axes, pairing, rotary_dim, rotary_offset and blocks. */
+   * head_dim, theta, scaling, inv_freq, attention_factor, axes, pairing, rotary_dim, rotary_offset
+   * and blocks. */
   const char* overrides;
 } ropekit_config;
 

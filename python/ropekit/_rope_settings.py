@@ -17,8 +17,9 @@ from ropekit._arrays import index_of
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-_SPEC_FORMAT = 1
+_SPEC_FORMAT = 2
 _DEFAULT_THETA = 10000.0
+_DEFAULT_AMPLITUDE = 1.0
 
 
 def _plain(value: Any) -> Any:
@@ -76,7 +77,7 @@ def describe_config(config: Any, **overrides: Any) -> dict[str, Any]:
 
     - ``model_type``: the language model's, or None.
     - ``needs_layer_type``: whether ``from_config`` must be told a layer type.
-    - ``ignored_keys``: keys that speak of RoPE, and that this model type does not read.
+    - ``ignored_keys``: keys that speak of RoPE, and that change nothing or that overrides settle.
     - ``layer_types``: one dict for each type of attention layer, with:
 
       - ``layer_type``: its name, or None where the model has no layer types.
@@ -104,6 +105,7 @@ class RopeSettings:
         theta: Pair ``i`` turns by ``theta ** (-2 * i / rotary_dim)`` radians per position.
         scaling: A dict with transformers' keys, such as ``{"rope_type": "linear", "factor": 4}``.
         inv_freq: One frequency per pair, in place of ``theta`` and ``scaling``.
+        attention_factor: The amplitude on cos and sin, beside ``inv_freq``.
         axes: For each pair, the position axis that drives it.
         pairing: ``"half"``, ``"interleaved"`` or ``"interleaved_to_half"``.
         rotary_dim: How many channels turn, up to 512. The whole head by default.
@@ -130,6 +132,7 @@ class RopeSettings:
         theta: float = _DEFAULT_THETA,
         scaling: Mapping[str, Any] | None = None,
         inv_freq: npt.ArrayLike | None = None,
+        attention_factor: float = _DEFAULT_AMPLITUDE,
         axes: npt.ArrayLike | None = None,
         pairing: str = "half",
         rotary_dim: int | None = None,
@@ -138,12 +141,14 @@ class RopeSettings:
     ) -> None:
         # The default gives way to inv_freq, and to a rope_theta inside the scaling.
         unused = theta is _DEFAULT_THETA or (inv_freq is not None and theta == _DEFAULT_THETA)
+        has_amplitude = attention_factor is not _DEFAULT_AMPLITUDE
         spec = _keywords_json(
             format=_SPEC_FORMAT,
             head_dim=head_dim,
             **({} if unused else {"theta": theta}),
             scaling=scaling,
             inv_freq=inv_freq,
+            **({"attention_factor": attention_factor} if has_amplitude else {}),
             axes=axes,
             pairing=pairing,
             rotary_dim=rotary_dim,

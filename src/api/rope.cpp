@@ -28,6 +28,7 @@ frequencies::Settings owned(const ropekit_rope_settings& given) {
       .head_dim = given.head_dim, .window = given.window, .theta = given.theta};
   if (given.scaling != nullptr) settings.scaling = owned(read_struct(given.scaling, "scaling"));
   settings.inv_freq = copied(given.inv_freq, given.inv_freq_count, "inv_freq");
+  settings.attention_factor = given.attention_factor;
   settings.axes = copied(given.axes, given.axes_count, "axes");
   settings.axial_widths = copied(given.axial_widths, given.axial_widths_count, "axial_widths");
   return settings;

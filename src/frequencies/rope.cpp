@@ -22,7 +22,7 @@ core::Geometry make_geometry(const Settings& settings, const std::vector<int32_t
 
 core::Spectrum spectrum_at(const Settings& settings, int64_t seq_len) {
   const std::vector<double> radians = frequencies_of(settings, seq_len);
-  const double gain = amplitude(settings.scaling, seq_len);
+  const double gain = amplitude_of(settings, seq_len);
   const auto finite = [](double value) { return std::isfinite(value); };
   core::require(std::all_of(radians.begin(), radians.end(), finite) && finite(gain) &&
                     finite(softmax_factor(settings.scaling)),

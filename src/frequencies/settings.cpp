@@ -51,6 +51,16 @@ void check_one_per_pair(const char* name, size_t count, int64_t rotary_dim) {
           ", but has ", count);
 }
 
+void complete_attention_factor(Settings& settings) {
+  double& gain = settings.attention_factor;
+  require(gain >= 0 && std::isfinite(gain),
+          "attention_factor must be positive and finite, but got ", gain);
+  // Beside a scaling, even 1 would contradict the amplitude that the scaling computes.
+  if (gain == 1 && settings.scaling.is(ROPEKIT_SCALING_DEFAULT)) gain = 0;
+  require(gain == 0 || !settings.inv_freq.empty(), "attention_factor is ", gain,
+          ", and needs inv_freq; YaRN and LongRoPE take theirs inside the scaling");
+}
+
 }  // namespace
 
 Settings complete_settings(Settings settings) {
@@ -76,6 +86,7 @@ Settings complete_settings(Settings settings) {
       require(std::isfinite(value), "inv_freq must hold finite values, but holds ", value);
     }
   }
+  complete_attention_factor(settings);
   settings.scaling = complete_scaling(std::move(settings.scaling), settings.theta, rotary_dim);
   return settings;
 }
@@ -92,6 +103,11 @@ std::vector<double> frequencies_of(const Settings& settings, int64_t seq_len) {
     result.insert(result.end(), run.begin(), run.end());
   }
   return result;
+}
+
+double amplitude_of(const Settings& settings, int64_t seq_len) {
+  return settings.attention_factor != 0 ? settings.attention_factor
+                                        : amplitude(settings.scaling, seq_len);
 }
 
 std::vector<int32_t> axes_of(const Settings& settings) {

@@ -25,6 +25,7 @@ struct Settings {
   double theta = 0;
   Scaling scaling;
   std::vector<double> inv_freq;
+  double attention_factor = 0;  // the amplitude that goes with inv_freq; completing turns 1 into 0
   std::vector<int32_t> axes;
   std::vector<int64_t> axial_widths;
 };
@@ -34,6 +35,7 @@ Settings complete_settings(Settings settings);
 
 // These take completed settings. A seq_len of 0 stands for short context.
 std::vector<double> frequencies_of(const Settings& settings, int64_t seq_len);
+double amplitude_of(const Settings& settings, int64_t seq_len);
 std::vector<int32_t> axes_of(const Settings& settings);
 
 }  // namespace ropekit::frequencies

@@ -171,6 +171,8 @@ def test_a_diffusion_models_widths_give_an_axial_rope(key):
     assert read(config | {key: [16, 56, 56]}, pairing="interleaved") == Rope.axial(
         (16, 56, 56), theta=256
     )
+    (group,) = describe_config(config | {key: [64, 64]}, pairing="half")["layer_types"]
+    assert Rope(**group["settings"]).axes == (0,) * 32 + (1,) * 32
     with pytest.raises(ValueError, match="does not add up to the 128 channels"):
         read(config | {key: [8, 28, 28]})
     with pytest.raises(ValueError, match=r"_class_name .* Rope\.axial"):

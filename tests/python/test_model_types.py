@@ -171,7 +171,7 @@ def test_a_nested_text_config_gets_its_holders_defaults(model_type):
     if config is None:
         pytest.skip("transformers needs more than this")
     text = config
-    while key := TABLE.get(text.model_type, {}).get("text"):
+    while key := TABLE.get(type(text).model_type, {}).get("text"):
         text = getattr(text, key)
     filled_in = text.to_dict()
     if text.model_type == "minimax_m3_vl_text":

@@ -117,6 +117,10 @@ def test_a_configs_rope_parameters_serve_as_the_scaling():
         ({"inv_freq": [math.nan] * 32}, ValueError, r"inv_freq\[0\] must be a finite number"),
         ({"inv_freq": [1] * 32, "theta": 5}, ValueError, "inv_freq or theta, not both"),
         ({"inv_freq": [1] * 32, "scaling": SCALINGS["linear"]}, ValueError, "with a scaling"),
+        ({"attention_factor": 2}, ValueError, "needs inv_freq"),
+        ({"attention_factor": 1.0, "scaling": SCALINGS["linear"]}, ValueError, "needs inv_freq"),
+        ({"inv_freq": [1] * 32, "attention_factor": 0}, ValueError, "factor must be positive"),
+        ({"inv_freq": [1] * 32, "attention_factor": math.inf}, ValueError, "must be a finite"),
         ({"scaling": "yarn"}, TypeError, "scaling must be an object"),
         ({"scaling": {"factor": 2}}, ValueError, "scaling.rope_type is missing"),
         ({"scaling": {"rope_type": "spiral"}}, ValueError, '"spiral"'),
@@ -130,6 +134,32 @@ def test_a_configs_rope_parameters_serve_as_the_scaling():
 def test_bad_settings_are_refused(keywords, error, message):
     with pytest.raises(error, match=message):
         Rope(64, **keywords)
+
+
+def test_listed_frequencies_take_an_amplitude(device):
+    torch = pytest.importorskip("torch")
+    rope = Rope(4, inv_freq=[1, 0.5], attention_factor=1.25, pairing="interleaved")
+    x = torch.arange(12.0, dtype=torch.float64).reshape(3, 1, 4)
+    turns = 1.25 * np.exp(1j * np.arange(3)[:, None, None] * np.array([1, 0.5]))
+    expected = (x.numpy().view(np.complex128) * turns).view(np.float64)
+    actual = rope(x.to(device), layout="thd")
+    np.testing.assert_allclose(actual.cpu().numpy(), expected, atol=1e-12)
+    assert rope.attention_factor == 1.25
+
+    keywords = {"inv_freq": [1, 0.5], "pairing": "interleaved"}
+    assert rope != Rope(4, **keywords) == Rope(4, **keywords, attention_factor=1)
+    config = {"model_type": "llama", "head_dim": 4}
+    assert Rope.from_config(config, **keywords, attention_factor=1.25) == rope
+    with pytest.raises(ValueError, match="needs inv_freq"):
+        Rope.from_config(config, attention_factor=1.25)
+
+
+def test_only_an_amplitude_needs_the_second_stored_format():
+    assert Rope(2, inv_freq=[0.5], attention_factor=1).__getstate__() == (
+        '{"format":1,"head_dim":2,"inv_freq":[0.5],"pairing":"half","rotary_dim":2,'
+        '"rotary_offset":0,"blocks":1}'
+    )
+    assert Rope(2, inv_freq=[0.5], attention_factor=2).__getstate__().startswith('{"format":2,')
 
 
 def test_frequencies_that_need_a_gradient_are_refused():
@@ -151,6 +181,7 @@ def test_a_bad_length_is_refused(seq_len, error):
         *map(scaled, SCALINGS),
         Rope(64, scaling=PHIMOE),
         Rope(192, rotary_dim=4, rotary_offset=-4, inv_freq=np.float32([0.1, -1e-30]), axes=(1, 0)),
+        Rope(4, inv_freq=[1, 0.5], attention_factor=np.float32(1.1)),
         Rope.axial((8, 8), theta=100, pairing="half", blocks=2),
     ],
 )

@@ -34,8 +34,8 @@ def test_a_pickled_rope_opens():
 
 
 def test_a_rope_from_a_later_release_is_refused():
-    with pytest.raises(ValueError, match="later ropekit, in format 2"):
-        unpickled("Rope", "V" + SPEC.replace('"format":1', '"format":2') + "\n")
+    with pytest.raises(ValueError, match="later ropekit, in format 3"):
+        unpickled("Rope", "V" + SPEC.replace('"format":1', '"format":3') + "\n")
 
 
 def test_a_pickled_norm_and_store_open():

@@ -25,6 +25,7 @@ Json keywords_of(const Settings& settings) {
     keywords["theta"] = settings.theta;
   } else {
     keywords["inv_freq"] = settings.inv_freq;
+    if (settings.attention_factor != 0) keywords["attention_factor"] = settings.attention_factor;
   }
   if (!settings.scaling.is(ROPEKIT_SCALING_DEFAULT)) {
     keywords["scaling"] = scaling_dict(settings.scaling);
@@ -35,6 +36,15 @@ Json keywords_of(const Settings& settings) {
   keywords["rotary_offset"] = settings.window.rotary_offset;
   keywords["blocks"] = settings.window.blocks;
   return keywords;
+}
+
+// Rope's constructor takes no widths, so they become the axes and frequencies that they stand for.
+Settings without_widths(Settings settings) {
+  if (settings.axial_widths.empty()) return settings;
+  settings.inv_freq = frequencies_of(settings, 0);
+  settings.axes = axes_of(settings);
+  settings.axial_widths.clear();
+  return settings;
 }
 
 Json layers_or_null(const ModelRope& model, const std::vector<size_t>& layers) {
@@ -48,10 +58,10 @@ Json describe_group(const ModelRope& model, const LayerGroup& group) {
              {"settings", nullptr}};
   if (!group.rope) return entry;
   const Settings& settings = group.rope->settings;
-  entry["settings"] = keywords_of(settings);
+  entry["settings"] = keywords_of(without_widths(settings));
   entry["spec"] = spec_of(settings);
   entry["frequencies"] = frequencies_of(settings, 0);
-  entry["attention_factor"] = amplitude(settings.scaling, 0);
+  entry["attention_factor"] = amplitude_of(settings, 0);
   entry["softmax_factor"] = softmax_factor(settings.scaling);
   entry["needs_seq_len"] = short_context_length(settings.scaling) != 0;
   entry["from_defaults"] = group.rope->from_defaults;
@@ -61,7 +71,7 @@ Json describe_group(const ModelRope& model, const LayerGroup& group) {
 }  // namespace
 
 std::string spec_of(const Settings& settings) {
-  Json spec{{"format", kSpecFormat}};
+  Json spec{{"format", settings.attention_factor != 0 ? 2 : 1}};
   spec.update(keywords_of(settings));
   return spec.dump();
 }

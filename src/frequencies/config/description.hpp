@@ -8,7 +8,9 @@
 
 namespace ropekit::frequencies {
 
-inline constexpr int kSpecFormat = 1;
+// Format 2 adds attention_factor, which a reader of format 1 would drop without a word. Settings
+// are written in the lowest format that holds them.
+inline constexpr int kSpecFormat = 2;
 
 // Takes completed settings. settings_from_spec gives them back, bit for bit.
 std::string spec_of(const Settings& settings);

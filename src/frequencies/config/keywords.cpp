@@ -136,9 +136,9 @@ int64_t rotated_channels(const Field& fraction, int64_t head_dim) {
 }
 
 void check_keywords(const Field& keywords) {
-  constexpr std::array<std::string_view, 9> kKeywords{"head_dim",   "theta",         "scaling",
-                                                      "inv_freq",   "axes",          "pairing",
-                                                      "rotary_dim", "rotary_offset", "blocks"};
+  constexpr auto kKeywords = std::to_array<std::string_view>(
+      {"head_dim", "theta", "scaling", "inv_freq", "attention_factor", "axes", "pairing",
+       "rotary_dim", "rotary_offset", "blocks"});
   for (const std::string& key : keywords.keys()) {
     core::require_type(std::find(kKeywords.begin(), kKeywords.end(), key) != kKeywords.end(),
                        "an override must be one of ", listed(kKeywords), ", but got ",
@@ -160,14 +160,17 @@ void apply_keywords(const Field& keywords, Settings& settings) {
   if (given("blocks")) window.blocks = static_cast<int32_t>(whole("blocks", 1));
   if (given("axes")) settings.axes = read_list<int32_t>(keywords["axes"]);
   if (given("inv_freq")) settings.inv_freq = read_list<double>(keywords["inv_freq"]);
+  if (given("attention_factor")) {
+    settings.attention_factor = keywords["attention_factor"].positive();
+  }
   if (given("theta")) settings.theta = keywords["theta"].positive();
 }
 
 Settings settings_from_spec(std::string_view spec) {
   const Field keywords = Field::parse(spec, "a Rope's settings");
-  require(keywords["format"].integer(1, kMaxLength) == kSpecFormat,
+  require(keywords["format"].integer(1, kMaxLength) <= kSpecFormat,
           "this Rope was stored by a later ropekit, in format ", keywords["format"].shown(),
-          "; ropekit " ROPEKIT_VERSION " reads format ", kSpecFormat);
+          "; ropekit " ROPEKIT_VERSION " reads formats up to ", kSpecFormat);
   if (keywords["widths"].is_null()) keywords["widths"].refuse("be a list", ROPEKIT_INVALID_TYPE);
   Settings settings{.axial_widths = read_list<int64_t>(keywords["widths"])};
   apply_keywords(keywords, settings);

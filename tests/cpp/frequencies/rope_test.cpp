@@ -79,6 +79,18 @@ TEST(Rope, DynamicNtkGrowsThetaPastTheTrainedLength) {
   expect_refused([&] { return rope.frequencies(-1); }, "seq_len must be positive, but got -1");
 }
 
+TEST(Rope, ListedFrequenciesTakeAnAmplitude) {
+  const std::array frequencies{1.0, 0.5};
+  ropekit_rope_settings settings{
+      .head_dim = 4, .inv_freq = frequencies.data(), .inv_freq_count = 2};
+  EXPECT_EQ(Rope(settings).attention_factor(), 1);
+  settings.attention_factor = 1.25;
+  EXPECT_EQ(Rope(settings).attention_factor(), 1.25);
+  settings.attention_factor = -1;
+  expect_refused_settings(settings, "attention_factor must be positive and finite, but got -1");
+  expect_refused_settings({.head_dim = 4, .attention_factor = 2}, "needs inv_freq");
+}
+
 TEST(Rope, RefusesWhatOnlyCCanExpress) {
   const std::array axes{0, -1};
   expect_refused_settings({}, "head_dim must be in [1, 65536], but got 0");
