@@ -34,9 +34,9 @@ def _rope(case: Case) -> ropekit.Rope:
 
 def _call(layer: Layer, function: Callable[..., Any], **options: Any) -> Call:
     case, q, k = layer.case, layer.q, layer.k
+    options["layout"] = "bhsd" if case.memory == "bhsd" else "thd"
     if case.memory == "bhsd":
         q, k = q.transpose(0, 1)[None], k.transpose(0, 1)[None]
-        options["layout"] = "bhsd"
     if case.adjoint:
         options["adjoint"] = True
     if layer.weights:

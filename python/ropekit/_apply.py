@@ -6,6 +6,7 @@ from typing import Any
 
 from ropekit import _routes
 from ropekit._arrays import Array
+from ropekit._call import Call
 from ropekit._stages import Norm, Store
 
 
@@ -42,11 +43,12 @@ def apply(
         rotary_offset: The first channel that turns. A negative one counts from the head's end.
         blocks: Pairs form inside each of this many equal blocks of the window.
         rounding: ``"once"``, or ``"eager"`` for the bits of ``x * cos + rotate_half(x) * sin``.
-        layout: ``"bshd"``, ``"bhsd"`` or ``"sbhd"``, which 4-D input must name; or ``"thd"``.
+        layout: ``"bshd"``, ``"bhsd"`` or ``"sbhd"``; or ``"thd"``, ``"htd"`` or ``"bsd"``. It is
+            required, except for ``"thd"`` beside ``positions``, ``cu_seqlens`` or ``store``.
         positions: One per token. Without it, a token's position is its index in its sequence.
-        offsets: Added to the positions: an int; one per token beside ``positions``; or else one per
-            sequence.
-        cu_seqlens: ``[batch + 1]`` boundaries that cut ``"thd"`` input into sequences.
+        offsets: Added to the positions: an int or a 0-d array; one per token beside ``positions``;
+            or else one per sequence.
+        cu_seqlens: ``[batch + 1]`` boundaries that cut ``"thd"`` or ``"htd"`` input into sequences.
         adjoint: Apply the transposed map, which is the backward pass.
         inplace: Overwrite q and k.
         out: Where to write, in the form of the result.
@@ -56,14 +58,9 @@ def apply(
     Returns:
         q alone when k is omitted, else ``(q, k)``, in the input's kind, type and memory order.
     """
-    return _routes.current().rotate(
-        (cos, sin, angles, pairing, rotary_dim, rotary_offset, blocks, rounding),
-        q,
-        k,
-        (layout, positions, offsets, cu_seqlens, None),
-        adjoint,
-        inplace,
-        out,
-        norm,
-        store,
-    )
+    # By position, since keywords would add a quarter to the time of a small call.
+    call = Call(
+        q, k, layout, positions, offsets, cu_seqlens, adjoint, inplace, None, None,
+        cos, sin, angles, pairing, rotary_dim, rotary_offset, blocks, rounding,
+    )  # fmt: skip
+    return _routes.rotate(call, out, norm, store)

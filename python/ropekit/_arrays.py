@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import operator
 import sys
-from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -24,21 +23,6 @@ def _order_of(array: Array) -> Literal["C", "K"]:
         stride == 0 and size > 1 for stride, size in zip(array.strides, array.shape, strict=True)
     )
     return "C" if is_broadcast else "K"
-
-
-def _empty_like_numpy(array: Array) -> Array:
-    return np.empty_like(array, order=_order_of(array))
-
-
-# By exact class, for the calls whose time is mostly the host's. `adopt_torch` adds to both.
-_ALLOCATORS: dict[type, Callable[[Array], Array]] = {np.ndarray: _empty_like_numpy}
-_VERSION_BUMPS: dict[type, Callable[[tuple[Array, ...]], None]] = {}
-
-
-def adopt_torch(torch: Any) -> None:
-    _ALLOCATORS[torch.Tensor] = torch.empty_like
-    if torch.__version__ >= (2, 5):  # before that, it takes one tensor at a time
-        _VERSION_BUMPS[torch.Tensor] = torch._C._increment_version
 
 
 def index_of(value: Any, name: str) -> int:
@@ -59,6 +43,10 @@ def is_torch(array: object) -> bool:
 def namespace(array: object, name: str) -> Any:
     """The module that made ``array``."""
     if isinstance(array, np.ndarray):
+        if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
+            raise TypeError(
+                f"{name} is a masked array, whose mask would be lost; pass its filled() values"
+            )
         return np
     if is_torch(array):
         return sys.modules["torch"]
@@ -72,14 +60,11 @@ def namespace(array: object, name: str) -> Any:
 
 def empty_like(array: Array, name: str) -> Array:
     """A new array of the same kind, type, device and memory order."""
-    allocate = _ALLOCATORS.get(type(array))
-    if allocate is not None:
-        return allocate(array)
-    module = namespace(array, name)
+    module = np if type(array) is np.ndarray else namespace(array, name)
+    if module is np:
+        return np.empty_like(array, order=_order_of(array))
     if module.__name__ == "torch":
         return module.empty_like(array)
-    if module is np:
-        return _empty_like_numpy(array)
     with array.device:
         return module.empty_like(array, order=_order_of(array))
 
@@ -121,34 +106,3 @@ def array_beside(array: Array, name: str, values: Array) -> Array:
         with array.device:
             return module.asarray(values)
     return module.as_tensor(values, device=array.device)
-
-
-def refuse_unrecorded_writes(*arrays: Array) -> None:
-    """For a call that records no gradient, which would then flow as if nothing had been written."""
-    for array in arrays:
-        if getattr(array, "requires_grad", False) and sys.modules["torch"].is_grad_enabled():
-            raise ValueError(
-                "this function records no gradient, so it can't write to a tensor that requires "
-                "one; use ropekit.apply, or call under torch.no_grad()"
-            )
-
-
-def mark_written(*arrays: Array) -> None:
-    """Tells autograd about writes that went around PyTorch, as any in-place operation does."""
-    for array in arrays:
-        if array is None:
-            continue
-        bump = _VERSION_BUMPS.get(type(array))
-        if bump is not None:
-            bump((array,))
-        elif is_torch(array) and not array.is_inference():
-            sys.modules["torch"].autograd.graph.increment_version(array)
-
-
-def mark_pair_written(first: Array, second: Array | None) -> None:
-    """`mark_written`, in one step where both are ordinary tensors."""
-    kind = type(first)
-    if type(second) is kind and kind in _VERSION_BUMPS:
-        _VERSION_BUMPS[kind]((first, second))
-    else:
-        mark_written(first, second)

@@ -1,39 +1,29 @@
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from ropekit._direct import Placement, Tables
-from ropekit._stages import Norm, Store
+from ropekit._call import Call, Pair
 
 version: str
+DIRECT: int
+AUTOGRAD: int
+OPS: int
+
+class EarlierFault(IndexError, ValueError): ...
 
 def info() -> dict[str, Any]: ...
 def set_num_threads(n: int, /) -> None: ...
 def check(cuda_index: int, /) -> None: ...
 def synchronize(cuda_index: int, /) -> None: ...
-def rotate(
-    source: Rope | Tables,
-    q: Any,
-    k: Any,
-    q_out: Any,  # None: in place
-    k_out: Any,
-    placement: Placement,
-    adjoint: bool,
-    norm: Norm | None,
-    store: Store | None,
-    /,
-) -> None: ...
-def norm_backward_workspace(q: Any, k: Any, placement: Placement, /) -> int: ...
-def norm_backward(
-    source: Rope | Tables,
-    q: Any,
-    k: Any,
-    placement: Placement,
-    norm: Norm,
-    # q_out_grad, k_out_grad, q_grad, k_grad, q_weight_grad, k_weight_grad
-    gradients: tuple[Any, Any, Any, Any, Any, Any],
-    workspace: Any,
-    /,
-) -> None: ...
+def route_of(arguments: tuple[Any, ...], /) -> int: ...
+
+# `routed` skips the checks of PyTorch tensors that `route_of` has just made.
+def rotate(call: Call, routed: bool, /) -> Pair: ...
+
+# The gradients of q, k, q_weight and k_weight.
+def norm_backward(call: Call, q_out_grad: Any, k_out_grad: Any, /) -> tuple[Any, Any, Any, Any]: ...
+
+# Calls a function of this module and tells autograd of the writes, with no gap for Ctrl-C.
+def write(function: Callable[..., Any], written: Iterable[Any], /, *arguments: Any) -> None: ...
 def shift(rope: Rope, k_cache: Any, slots: Any, delta: Any, seq_len: int | None, /) -> None: ...
 def tables(rope: Rope, positions: Any, cos: Any, sin: Any, seq_len: int | None, /) -> None: ...
 

@@ -6,13 +6,19 @@ from typing import Any
 
 from ropekit import _routes
 from ropekit._arrays import Array
+from ropekit._call import Call
 from ropekit._rope_settings import RopeSettings
 from ropekit._stages import Norm, Store
 
 
 class Rope(RopeSettings):
     __doc__ = RopeSettings.__doc__
-    __slots__ = ()  # so that setting `theta` fails, rather than doing nothing
+
+    # Setting `theta` must fail, rather than do nothing. torch.compile can't always read __slots__.
+    def __setattr__(self, name: str, value: Any) -> None:
+        if type(self) is Rope and not name.startswith("_"):
+            raise AttributeError(f"a Rope is immutable, so {name} can't be set; make a new one")
+        super().__setattr__(name, value)
 
     def __call__(
         self,
@@ -36,8 +42,8 @@ class Rope(RopeSettings):
         Positions may be negative or fractional. With axes they are ``[axes or 1, tokens...]``.
         The other arguments and the result are those of `ropekit.apply`.
         """
-        placement = (layout, positions, offsets, cu_seqlens, seq_len)
-        return _routes.current().rotate(self, q, k, placement, adjoint, inplace, out, norm, store)
+        call = Call(q, k, layout, positions, offsets, cu_seqlens, adjoint, inplace, self, seq_len)
+        return _routes.rotate(call, out, norm, store)
 
     def tables(
         self, positions: Array, *, dtype: Any = None, seq_len: int | None = None
@@ -47,7 +53,7 @@ class Rope(RopeSettings):
         They are of the kind of ``positions`` and on its device, in float32 by default.
         """
         dtype = "float32" if dtype is None else dtype
-        cos, sin = _routes.current().tables(self, positions, dtype, seq_len)
+        cos, sin = _routes.routes_for((positions,)).tables(self, positions, dtype, seq_len)
         return cos, sin
 
     def shift(
@@ -58,4 +64,4 @@ class Rope(RopeSettings):
         ``k_cache`` is ``[pages, page_size, heads, head_size]``. Negative slots are skipped, and no
         other may repeat. ``delta`` is an int or one per slot. The amplitude is not applied again.
         """
-        _routes.current().shift(self, k_cache, slots, delta, seq_len)
+        _routes.routes_for((k_cache, slots, delta)).shift(self, k_cache, slots, delta, seq_len)

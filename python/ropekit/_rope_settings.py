@@ -113,15 +113,6 @@ class RopeSettings:
         blocks: Pairs form inside each of this many equal blocks of the window.
     """
 
-    __slots__ = (
-        "__weakref__",
-        "_attention_factor",
-        "_axes",
-        "_keywords",
-        "_native",
-        "_softmax_factor",
-        "_spec",
-    )
     _native: _core.Rope
     _spec: str  # canonical JSON. Pickles and exported programs hold it, so it stays readable.
 

@@ -1,8 +1,7 @@
-"""Finds who runs a call: the extension alone, or PyTorch's routes once PyTorch is imported."""
+"""Completes a call's record, and hands it to the extension or to PyTorch's routes."""
 
 from __future__ import annotations
 
-import contextlib
 import importlib.util
 import sys
 from importlib.machinery import ModuleSpec
@@ -10,26 +9,75 @@ from types import ModuleType
 from typing import Any
 
 from ropekit import _direct
+from ropekit._arrays import is_torch
+from ropekit._call import Call, replace
+from ropekit._stages import Norm, Store, is_module, norm_fields, out_fields, store_fields
 
-_torch_routes: ModuleType | None = None
+_torch_routes: Any = None
+_torch_error: Exception | None = None
 
 
-def current() -> Any:
+def rotate(call: Call, out: Any, norm: Norm | None, store: Store | None) -> Any:
+    """The rest of `apply` and of a `Rope`'s call."""
+    if call.layout is None and call.positions is None and call.cu_seqlens is None and store is None:
+        _refuse_unnamed_layout(call.q)
+    if out is not None or norm is not None or store is not None:
+        call = replace(call, _stage_fields(call, out, norm, store))
+    results = (routes_for(call) if _torch_routes is None else _torch_routes).rotate(call)
+    return results[0] if call.k is None else results
+
+
+def _refuse_unnamed_layout(q: Any) -> None:
+    """The core takes 3-D data for "thd", as C callers and exported programs need."""
+    if hasattr(q, "ndim") and q.ndim == 3:
+        raise ValueError(
+            "layout must be named (thd, bsd or htd) for 3-D input without positions, cu_seqlens or "
+            f"store, since a wrong guess would be silent; q has shape {list(q.shape)}"
+        )
+
+
+def _stage_fields(call: Call, out: Any, norm: Norm | None, store: Store | None) -> dict[str, Any]:
+    fields = {} if norm is None else norm_fields(norm)
+    if norm is not None and (is_module(norm.q_weight) or is_module(norm.k_weight)):
+        routes = _import_torch_routes() if _torch_routes is None else _torch_routes
+        fields.update(routes.modules.norm_fields(norm, call))
+    if store is not None:
+        fields.update(store_fields(store))
+    if out is not None:
+        fields.update(out_fields(out, call.k is not None, call.inplace))
+    return fields
+
+
+def routes_for(arguments: tuple[Any, ...]) -> Any:
     """A module with the functions ``rotate``, ``tables`` and ``shift`` of `_direct`."""
     if _torch_routes is not None:
         return _torch_routes
-    if sys.modules.get("torch") is None:
-        return _direct
+    if sys.modules.get("torch") is not None and any(is_torch(value) for value in arguments):
+        return _import_torch_routes()
+    return _direct
+
+
+def is_direct(*arguments: Any) -> bool:
+    """Whether a call may just use these arrays' memory: nothing traces or differentiates it."""
+    routes = routes_for(arguments)
+    return routes is _direct or bool(routes.route_of(arguments) == routes.DIRECT)
+
+
+def _import_torch_routes() -> Any:
+    if _torch_error is not None:
+        raise ImportError(f"ropekit can't use this PyTorch: {_torch_error}") from _torch_error
     from ropekit._torch import routes
 
     return routes
 
 
 def _register() -> None:
-    global _torch_routes
-    # A PyTorch that is too old must not fail to import. The first call raises the cause.
-    with contextlib.suppress(ImportError, AttributeError):
-        _torch_routes = current()
+    global _torch_routes, _torch_error
+    # An unsupported PyTorch must not fail to import. A call on one of its tensors raises the cause.
+    try:
+        _torch_routes = _import_torch_routes()
+    except Exception as error:
+        _torch_error = error
 
 
 class _TorchWatcher:

@@ -1,23 +1,44 @@
-"""The steps that can be fused around a rotation."""
+"""The steps that can be fused around a rotation, and the fields that each gives a `Call`."""
 
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 from ropekit._arrays import Array
+
+# What a stored Norm or op means where it has no `over`: the weight's shape decides, and one of
+# [heads, head_size] normalises across heads.
+BY_SHAPE = "by_shape"
 
 
 @dataclass(frozen=True, eq=False)
 class Norm:
-    """RMS norm of each whole head before the rotation, times ``weight + weight_offset``.
+    """RMS norm before the rotation, times ``weight + weight_offset``.
 
-    A weight of ``head_size`` values normalises each head. One of ``heads * head_size`` normalises
-    across heads. ``k_weight`` is given exactly when k is.
+    Args:
+        q_weight, k_weight: Arrays, or ``torch.nn.RMSNorm`` modules, whose weight and eps are read
+            at each call. ``k_weight`` is given exactly when k is.
+        eps: Required beside an array.
+        over: ``"head"`` normalises each head, and is the default for a weight of ``[head_size]``.
+            ``"heads"`` normalises a token's heads together, and is the default for one of
+            ``[heads * head_size]``. A weight of ``[heads, head_size]`` must name one.
     """
 
     q_weight: Array
     k_weight: Array | None = None
     _: KW_ONLY
-    eps: float
+    eps: float | None = None
     weight_offset: float = 0.0
+    over: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.eps is None and not is_module(self.q_weight):
+            raise TypeError("Norm needs eps, unless its weights are torch.nn.RMSNorm modules")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "over" not in state:
+            shapes = [getattr(state[name], "shape", ()) for name in ("q_weight", "k_weight")]
+            state = {**state, "over": BY_SHAPE if 2 in map(len, shapes) else None}
+        vars(self).update(state)
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,3 +56,59 @@ class Store:
     v_cache: Array | None = None
     k_scale: float | None = None
     v_scale: float | None = None
+
+
+def is_module(weight: object) -> bool:
+    return hasattr(weight, "forward")
+
+
+def norm_fields(norm: Norm) -> dict[str, Any]:
+    if not isinstance(norm, Norm):
+        raise TypeError(f"norm must be a ropekit.Norm, but got {type(norm).__name__}")
+    if norm.q_weight is None:
+        raise TypeError("q_weight must be an array or a torch.nn.RMSNorm, but got None")
+    fields = {
+        "q_weight": norm.q_weight,
+        "k_weight": norm.k_weight,
+        "eps": norm.eps,
+        "weight_offset": norm.weight_offset,
+        "over": norm.over,
+    }
+    return {**fields, **flat_weights(norm)} if norm.over == BY_SHAPE else fields
+
+
+def flat_weights(norm: Any) -> dict[str, Any]:
+    """The fields that give BY_SHAPE its meaning, for a Norm or a Call."""
+    return {
+        "q_weight": None if norm.q_weight is None else norm.q_weight.reshape(-1),
+        "k_weight": None if norm.k_weight is None else norm.k_weight.reshape(-1),
+        "over": None,
+    }
+
+
+def store_fields(store: Store) -> dict[str, Any]:
+    if not isinstance(store, Store):
+        raise TypeError(f"store must be a ropekit.Store, but got {type(store).__name__}")
+    if store.k_cache is None:
+        raise TypeError("k_cache must be an array, but got None")
+    return {
+        "k_cache": store.k_cache,
+        "slots": store.slots,
+        "v": store.v,
+        "v_cache": store.v_cache,
+        "k_scale": store.k_scale,
+        "v_scale": store.v_scale,
+    }
+
+
+def out_fields(out: Any, has_k: bool, inplace: bool) -> dict[str, Any]:
+    if inplace:
+        raise ValueError("inplace=True and out cannot be given together")
+    is_pair = isinstance(out, (tuple, list))
+    if not has_k and not is_pair:
+        return {"q_out": out}
+    if has_k and is_pair and len(out) == 2 and out[0] is not None and out[1] is not None:
+        return {"q_out": out[0], "k_out": out[1]}
+    wanted = "a pair of arrays, for q and k" if has_k else "one array, since k is omitted"
+    got = f"a {type(out).__name__} of {len(out)}" if is_pair else type(out).__name__
+    raise TypeError(f"out must be {wanted}, but got {got}")

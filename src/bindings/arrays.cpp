@@ -6,6 +6,8 @@
 #include <vector>
 
 #include "bindings/dlpack.hpp"
+#include "bindings/names.hpp"
+#include "bindings/torch.hpp"
 #include "core/error.hpp"
 #include "core/tensors.hpp"
 
@@ -14,18 +16,13 @@ namespace nb = nanobind;
 namespace ropekit::python {
 namespace {
 
-enum class Framework { numpy, torch, cupy };
-
 struct ArrayType {
   PyTypeObject* type;  // holds a reference for good
-  Framework framework;
+  Kind kind;
   const dlpack::ExchangeApi* exchange;
 };
 
-std::string text_of(nb::handle value) { return nb::str(value).c_str(); }
-
-// An attribute name that is interned once and never freed.
-nb::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
+bool is_torch(Kind kind) { return kind == Kind::torch || kind == Kind::torch_subclass; }
 
 // A framework that the caller has not imported cannot have made the array.
 bool is_instance(nb::handle array, const char* module, const char* class_name) {
@@ -43,22 +40,24 @@ const dlpack::ExchangeApi* exchange_api_of(nb::handle type) {
   return api != nullptr && api->borrow != nullptr ? api : nullptr;
 }
 
-ArrayType type_of(nb::handle array, const char* name) {
+Kind classify(nb::handle value) {
+  if (is_instance(value, "torch", "Tensor")) {
+    return torch::is_ordinary_class(value.type()) ? Kind::torch : Kind::torch_subclass;
+  }
+  if (is_instance(value, "cupy", "ndarray")) return Kind::cupy;
+  if (is_instance(value, "numpy.ma", "MaskedArray")) return Kind::masked_numpy;
+  return is_instance(value, "numpy", "ndarray") ? Kind::numpy : Kind::not_an_array;
+}
+
+ArrayType type_of(nb::handle value) {
   static std::vector<ArrayType> known;  // guarded by the GIL
   for (const ArrayType& entry : known) {
-    if (entry.type == Py_TYPE(array.ptr())) return entry;
+    if (entry.type == Py_TYPE(value.ptr())) return entry;
   }
-  ArrayType entry{Py_TYPE(array.ptr()), Framework::numpy, nullptr};
-  if (is_instance(array, "torch", "Tensor")) {
-    entry.framework = Framework::torch;
-    entry.exchange = exchange_api_of(array.type());
-  } else if (is_instance(array, "cupy", "ndarray")) {
-    entry.framework = Framework::cupy;
-  } else {
-    core::require_type(is_instance(array, "numpy", "ndarray"), name,
-                       " must be a NumPy, PyTorch or CuPy array, but got ", entry.type->tp_name);
-  }
-  array.type().inc_ref();
+  const Kind kind = classify(value);
+  const ArrayType entry{Py_TYPE(value.ptr()), kind,
+                        is_torch(kind) ? exchange_api_of(value.type()) : nullptr};
+  value.type().inc_ref();
   return known.emplace_back(entry);
 }
 
@@ -68,17 +67,17 @@ ArrayType type_of(nb::handle array, const char* name) {
              "indices, in the machine's byte order");
 }
 
-int32_t numpy_dtype_of(nb::handle array, const char* name) {
-  static const nb::handle kDtype = interned("dtype");
+int32_t dtype_of(nb::handle array, const char* name) {
   static const nb::handle codes = PyDict_New();
-  const nb::object dtype = array.attr(kDtype);
+  const nb::object dtype = attribute<"dtype">(array);
   if (const nb::handle code = PyDict_GetItem(codes.ptr(), dtype.ptr())) {
     return nb::cast<int32_t>(code);
   }
   // A type in a foreign byte order prints as ">f4", so it matches no name.
   const std::string spelled = text_of(dtype);
   for (int32_t code = ROPEKIT_FLOAT32; core::element_bytes(code) != 0; ++code) {
-    if (spelled != core::dtype_name(code)) continue;
+    const std::string known = core::dtype_name(code);
+    if (spelled != known && spelled != "torch." + known) continue;
     codes[dtype] = code;
     return code;
   }
@@ -120,7 +119,7 @@ void set_dimension(Tensor& view, int dim, int64_t size, int64_t byte_stride, con
 // The buffer protocol has no format for bfloat16, so none is asked for.
 Tensor numpy_view(nb::handle array, const char* name, Use use) {
   Tensor view;
-  view.dtype = numpy_dtype_of(array, name);
+  view.dtype = dtype_of(array, name);
   Py_buffer buffer;
   if (PyObject_GetBuffer(array.ptr(), &buffer, PyBUF_STRIDES) != 0) throw nb::python_error();
   const std::unique_ptr<Py_buffer, decltype(&PyBuffer_Release)> release(&buffer, PyBuffer_Release);
@@ -136,7 +135,7 @@ Tensor numpy_view(nb::handle array, const char* name, Use use) {
 
 Tensor cupy_view(nb::handle array, const char* name) {
   Tensor view;
-  view.dtype = numpy_dtype_of(array, name);
+  view.dtype = dtype_of(array, name);
   const nb::object memory = array.attr("data");
   view.data = PyLong_AsVoidPtr(nb::object(memory.attr("ptr")).ptr());
   view.device = cuda_device(nb::cast<int32_t>(memory.attr("device_id")));
@@ -149,14 +148,18 @@ Tensor cupy_view(nb::handle array, const char* name) {
   return view;
 }
 
-Tensor dlpack_view(const dlpack::Tensor& tensor, nb::handle array, const char* name) {
+[[noreturn]] void refuse_device(nb::handle array, const char* name) {
+  core::fail(ROPEKIT_INVALID_VALUE, name, " must be on the CPU or an NVIDIA GPU, but is on ",
+             text_of(array.attr("device")));
+}
+
+Tensor dlpack_view(nb::handle array, const char* name, const dlpack::ExchangeApi& exchange) {
+  dlpack::Tensor tensor{};
+  if (exchange.borrow(array.ptr(), &tensor) != 0) throw nb::python_error();
   const int32_t dtype = dlpack_dtype_of(tensor);
   if (dtype == ROPEKIT_NO_DTYPE) refuse_dtype(array, name);
   const bool on_cpu = tensor.device_type == dlpack::kCpu || tensor.device_type == dlpack::kCudaHost;
-  if (!on_cpu && tensor.device_type != dlpack::kCuda) {
-    core::fail(ROPEKIT_INVALID_VALUE, name, " must be on the CPU or an NVIDIA GPU, but is on ",
-               text_of(array.attr("device")));
-  }
+  if (!on_cpu && tensor.device_type != dlpack::kCuda) refuse_device(array, name);
   Tensor view = ropekit_dense(static_cast<char*>(tensor.data) + tensor.byte_offset, dtype,
                               tensor.ndim, tensor.shape);
   set_rank(view, tensor.ndim, name);
@@ -165,69 +168,99 @@ Tensor dlpack_view(const dlpack::Tensor& tensor, nb::handle array, const char* n
   return view;
 }
 
-// DLPack shows a tensor's memory, which for these is not its value.
-void refuse_lazy_view(nb::handle array, const char* name, int32_t dtype) {
-  static const nb::handle kIsNeg = interned("is_neg");
-  const bool complex = dtype == ROPEKIT_COMPLEX32 || dtype == ROPEKIT_COMPLEX64;
-  core::require(
-      array.attr(kIsNeg)().is(Py_False) && (!complex || array.attr("is_conj")().is(Py_False)), name,
-      " is a lazily negated or conjugated view; call resolve_neg() or resolve_conj()");
-}
-
-Tensor torch_view(nb::handle array, const char* name, const dlpack::ExchangeApi* exchange) {
+// For a PyTorch without DLPack's exchange API. Its to_dlpack is slower than this, and lacks FP8.
+Tensor attribute_view(nb::handle array, const char* name) {
   Tensor view;
-  try {
-    if (exchange != nullptr) {
-      dlpack::Tensor tensor{};
-      if (exchange->borrow(array.ptr(), &tensor) != 0) throw nb::python_error();
-      view = dlpack_view(tensor, array, name);
-    } else {
-      // Unlike __dlpack__, this takes tensors that require a gradient, and waits for no stream.
-      const nb::object capsule =
-          nb::module_::import_("torch.utils.dlpack").attr("to_dlpack")(array);
-      const void* managed = PyCapsule_GetPointer(capsule.ptr(), "dltensor");
-      if (managed == nullptr) throw nb::python_error();
-      view = dlpack_view(*static_cast<const dlpack::Tensor*>(managed), array, name);
+  view.dtype = dtype_of(array, name);
+  if (attribute<"is_meta">(array).is(Py_True)) torch::refuse_without_memory(array, name);
+  view.data = PyLong_AsVoidPtr(call_method<"data_ptr">(array).ptr());
+  if (attribute<"is_cpu">(array).is(Py_False)) {
+    // AMD's GPUs count as CUDA in PyTorch.
+    if (attribute<"is_cuda">(array).is(Py_False) || !imported<"torch.version", "hip">().is_none()) {
+      refuse_device(array, name);
     }
-  } catch (const nb::python_error& error) {
-    const std::string cause = text_of(error.value());
-    core::fail(ROPEKIT_INVALID_TYPE, name,
-               " must be a dense tensor with memory of its own, but has ", "layout ",
-               text_of(array.attr("layout")), " and type ", text_of(array.attr("dtype")), " on ",
-               text_of(array.attr("device")), ": ", cause.substr(0, cause.find('\n')));
+    view.device = cuda_device(nb::cast<int32_t>(call_method<"get_device">(array)));
   }
-  refuse_lazy_view(array, name, view.dtype);
+  const auto shape = nb::borrow<nb::tuple>(attribute<"shape">(array));
+  const auto strides = nb::borrow<nb::tuple>(call_method<"stride">(array));
+  set_rank(view, static_cast<int64_t>(shape.size()), name);
+  for (int dim = 0; dim < view.ndim; ++dim) {
+    if (!nb::try_cast(shape[dim], view.shape[dim], false) ||
+        !nb::try_cast(strides[dim], view.strides[dim], false)) {
+      torch::refuse_without_memory(array, name);  // its sizes are symbolic
+    }
+  }
   return view;
 }
 
-void* current_stream(nb::handle array, int32_t device) {
-  const ArrayType type = type_of(array, "the array");
-  void* stream = nullptr;
-  if (type.exchange != nullptr) {
-    if (type.exchange->current_stream(dlpack::kCuda, device, &stream) != 0) {
-      throw nb::python_error();
-    }
-    return stream;
+Tensor torch_view(nb::handle array, const char* name, const dlpack::ExchangeApi* exchange) {
+  try {
+    return exchange != nullptr ? dlpack_view(array, name, *exchange) : attribute_view(array, name);
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
   }
-  const nb::object address =
-      type.framework == Framework::torch
-          ? nb::module_::import_("torch.cuda").attr("current_stream")(device).attr("cuda_stream")
-          : nb::module_::import_("cupy.cuda").attr("get_current_stream")(device).attr("ptr");
-  return PyLong_AsVoidPtr(address.ptr());
+  torch::refuse_without_memory(array, name);
 }
 
 }  // namespace
 
-Tensor view_of(nb::handle array, const char* name, Use use) {
+Kind kind_of(nb::handle value) {
+  const PyTypeObject* type = Py_TYPE(value.ptr());
+  const bool is_scalar = value.is_none() || type == &PyLong_Type || type == &PyBool_Type ||
+                         type == &PyUnicode_Type || type == &PyFloat_Type;
+  return is_scalar ? Kind::not_an_array : type_of(value).kind;
+}
+
+Tensor unchecked_view_of(nb::handle array, const char* name, Use use) {
   if (array.is_none()) return {};
-  const ArrayType type = type_of(array, name);
-  if (type.framework == Framework::torch) return torch_view(array, name, type.exchange);
-  return type.framework == Framework::cupy ? cupy_view(array, name) : numpy_view(array, name, use);
+  const ArrayType type = type_of(array);
+  if (is_torch(type.kind)) return torch_view(array, name, type.exchange);
+  if (type.kind == Kind::cupy) return cupy_view(array, name);
+  core::require_type(type.kind != Kind::masked_numpy, name,
+                     " is a masked array, whose mask would be lost; pass its filled() values");
+  core::require_type(type.kind == Kind::numpy, name,
+                     " must be a NumPy, PyTorch or CuPy array, but got ", type.type->tp_name);
+  return numpy_view(array, name, use);
+}
+
+Tensor view_of(nb::handle array, const char* name, Use use) {
+  const Tensor view = unchecked_view_of(array, name, use);
+  if (is_torch(kind_of(array))) torch::require_value_in_memory(array, view, name);
+  return view;
+}
+
+nb::object empty_like(nb::handle array, const Tensor& view, const char* name) {
+  if (kind_of(array) == Kind::torch) return torch::empty_like(array, view);
+  return imported<"ropekit._arrays", "empty_like">()(array, name);
+}
+
+void mark_written(std::span<const nb::handle> arrays) {
+  const auto is_tensor = [](nb::handle array) { return is_torch(kind_of(array)); };
+  const auto count = std::count_if(arrays.begin(), arrays.end(), is_tensor);
+  if (count == 0) return;
+  const nb::object tensors = checked(PyTuple_New(count));
+  Py_ssize_t next = 0;
+  for (const nb::handle array : arrays) {
+    if (is_tensor(array)) PyTuple_SET_ITEM(tensors.ptr(), next++, array.inc_ref().ptr());
+  }
+  torch::increment_versions(tensors);
 }
 
 Stream stream_of(nb::handle array, Device device) {
   if (device.type == ROPEKIT_CPU) return {};
-  return {device, current_stream(array, device.index)};
+  const ArrayType type = type_of(array);
+  if (type.exchange != nullptr) {
+    void* stream = nullptr;
+    if (type.exchange->current_stream(dlpack::kCuda, device.index, &stream) != 0) {
+      throw nb::python_error();
+    }
+    return {device, stream};
+  }
+  const nb::object address =
+      is_torch(type.kind)
+          ? attribute<"cuda_stream">(imported<"torch.cuda", "current_stream">()(device.index))
+          : attribute<"ptr">(imported<"cupy.cuda", "get_current_stream">()(device.index));
+  return {device, PyLong_AsVoidPtr(address.ptr())};
 }
 
 bool has_length(nb::handle value) {

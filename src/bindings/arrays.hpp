@@ -3,17 +3,32 @@
 
 #include <nanobind/nanobind.h>
 
+#include <span>
+
 #include "ropekit/tensor.hpp"
 
 namespace ropekit::python {
+
+enum class Kind { not_an_array, numpy, masked_numpy, cupy, torch, torch_subclass };
+
+Kind kind_of(nanobind::handle value);
 
 enum class Use { read, write };
 
 // The view is valid while the array lives. None gives the view that means "not given".
 Tensor view_of(nanobind::handle array, const char* name, Use use = Use::read);
 
-// Where a call on `array` runs: its framework's current stream on `device`. This also gives the one
-// warning about a fault that an earlier call left on that device.
+// The same, without asking whether a PyTorch tensor's memory holds its value.
+Tensor unchecked_view_of(nanobind::handle array, const char* name, Use use);
+
+// A new array of the same kind, type, device and memory order.
+nanobind::object empty_like(nanobind::handle array, const Tensor& view, const char* name);
+
+// Tells autograd about writes that went around PyTorch. Values that are no tensors are skipped. No
+// Python code runs here, so Ctrl-C can't come between a write and this.
+void mark_written(std::span<const nanobind::handle> arrays);
+
+// Where a call on `array` runs: its framework's current stream on `device`.
 Stream stream_of(nanobind::handle array, Device device);
 
 // Tells arrays and lists from numbers, NumPy's scalars included.

@@ -1,9 +1,11 @@
-// Turns Python arguments into the C ABI's structs. _direct.py gives the tuples' fields.
+// Turns a Python call into the C ABI's structs, allocates its results, and runs it.
 #include "bindings/calls.hpp"
 
 #include <array>
+#include <vector>
 
 #include "bindings/arrays.hpp"
+#include "bindings/names.hpp"
 #include "core/error.hpp"
 #include "ropekit/ropekit.hpp"
 
@@ -40,36 +42,117 @@ int32_t choice_of(nb::handle value, const char* name,
              listed, ", but got ", nb::repr(value).c_str());
 }
 
-// An argument that is one int, or an array of them.
+// A ropekit._call.Call, read by the names of its fields.
+class Record {
+ public:
+  // `routed` says that route_of has found every tensor's value in its memory.
+  Record(nb::handle call, bool routed) : call_(call), routed_(routed) {
+    core::require_type(call.type().is(imported<"ropekit._call", "Call">()), "expected a Call");
+  }
+
+  template <Name kName>
+  [[nodiscard]] nb::handle get() const {
+    static Py_ssize_t index = -1;
+    if (index < 0) {
+      index =
+          nb::cast<Py_ssize_t>(imported<"ropekit._call", "FIELDS">().attr("index")(kName.text + 0));
+    }
+    return PyTuple_GET_ITEM(call_.ptr(), index);
+  }
+
+  template <Name kName>
+  [[nodiscard]] bool has() const {
+    return !get<kName>().is_none();
+  }
+
+  template <Name kName>
+  [[nodiscard]] bool flag() const {
+    return static_cast<bool>(nb::bool_(get<kName>()));
+  }
+
+  template <Name kName>
+  [[nodiscard]] Tensor view(Use use = Use::read, const char* name = kName.text) const {
+    return (routed_ ? unchecked_view_of : view_of)(get<kName>(), name, use);
+  }
+
+  template <Name kName>
+  [[nodiscard]] double real() const {
+    return real_of(get<kName>(), kName.text);
+  }
+
+  template <Name kName>
+  [[nodiscard]] int64_t positive(int64_t most = INT64_MAX) const {
+    return positive_of(get<kName>(), kName.text, most);
+  }
+
+  template <Name kName, class... Choices>
+  [[nodiscard]] int32_t choice(Choices... choices) const {
+    return choice_of(get<kName>(), kName.text, std::array{choices...});
+  }
+
+ private:
+  nb::handle call_;
+  bool routed_;
+};
+
+// An argument that is one int, or an array of them. A 0-d array on the host counts as an int.
 void read_int_or_array(nb::handle value, const char* name, int64_t& scalar, ropekit_tensor& array) {
-  if (value.is_none()) return;
   if (has_length(value)) {
-    array = view_of(value, name);
+    const Tensor view = view_of(value, name);
+    const bool is_integer = view.dtype == ROPEKIT_INT32 || view.dtype == ROPEKIT_INT64;
+    if (view.ndim > 0 || view.device.type != ROPEKIT_CPU || !is_integer) {
+      array = view;
+      return;
+    }
+  }
+  core::require(!__builtin_add_overflow(scalar, integer_of(value, name), &scalar), name,
+                " must fit in 64 bits");
+}
+
+// Repeats a 0-d array's value over a shape.
+void broadcast(ropekit_tensor& array, std::span<const int64_t> shape) {
+  array.ndim = static_cast<int32_t>(shape.size());
+  std::copy(shape.begin(), shape.end(), array.shape);
+  std::fill_n(array.strides, shape.size(), 0);
+}
+
+bool is_zero_dimensional(const ropekit_tensor& array) {
+  return array.dtype != ROPEKIT_NO_DTYPE && array.ndim == 0;
+}
+
+// The core takes an offset for each sequence, or beside positions for each token.
+void broadcast_offsets(ropekit_call& call) {
+  const bool packed = call.q.ndim == 3 && call.layout != ROPEKIT_BSD;
+  if (call.positions.dtype != ROPEKIT_NO_DTYPE) {
+    constexpr std::array<int64_t, 2> kOnes{1, 1};
+    broadcast(call.offsets, std::span(kOnes).first(packed ? 1 : 2));
+  } else if (packed) {
+    broadcast(call.offsets, std::array{std::max<int64_t>(call.cu_seqlens.shape[0] - 1,
+                                                         call.cu_seqlens.ndim == 0)});
   } else {
-    scalar = integer_of(value, name);
+    broadcast(call.offsets, std::array{call.q.shape[call.layout == ROPEKIT_SBHD ? 1 : 0]});
   }
 }
 
-// A _core.Rope, or the tuple that describes the caller's tables.
+// The call's Rope, or else its tables.
 class Angles {
  public:
-  explicit Angles(nb::handle source) {
-    if (!nb::isinstance<nb::tuple>(source)) {
-      rope_ = nb::cast<const Rope&>(source).handle();
+  explicit Angles(const Record& record) {
+    if (record.has<"rope">()) {
+      rope_ = nb::cast<const Rope&>(attribute<"_native">(record.get<"rope">())).handle();
       return;
     }
-    const auto fields = nb::borrow<nb::tuple>(source);
     tables_ = {
-        .struct_size = sizeof tables_,
-        .cos = view_of(fields[0], "cos"),
-        .sin = view_of(fields[1], "sin"),
-        .angles = view_of(fields[2], "angles"),
-        .window = {.pairing = choice_of(fields[3], "pairing",
-                                        std::array{"half", "interleaved", "interleaved_to_half"}),
-                   .blocks = static_cast<int32_t>(positive_of(fields[6], "blocks", INT32_MAX)),
-                   .rotary_dim = positive_of(fields[4], "rotary_dim"),
-                   .rotary_offset = integer_of(fields[5], "rotary_offset")},
-        .rounding = choice_of(fields[7], "rounding", std::array{"once", "eager"})};
+        .struct_size = sizeof(ropekit_tables),
+        .cos = record.view<"cos">(),
+        .sin = record.view<"sin">(),
+        .angles = record.view<"angles">(),
+        .window = {.pairing =
+                       record.choice<"pairing">("half", "interleaved", "interleaved_to_half"),
+                   .blocks = static_cast<int32_t>(record.positive<"blocks">(INT32_MAX)),
+                   .rotary_dim = record.positive<"rotary_dim">(),
+                   .rotary_offset = integer_of(record.get<"rotary_offset">(), "rotary_offset")},
+        .rounding = record.choice<"rounding">("once", "eager")};
   }
 
   [[nodiscard]] const ropekit_rope* rope() const { return rope_; }
@@ -82,44 +165,66 @@ class Angles {
   ropekit_tables tables_;
 };
 
-ropekit_call call_of(nb::handle q, nb::handle k, Use use, const nb::tuple& placement) {
-  core::require_type(!q.is_none(), "q must be a NumPy, PyTorch or CuPy array, but got None");
+// The inputs and their positions.
+ropekit_call call_of(const Record& record, const Tensor& q, const Tensor& k) {
+  core::require_type(record.has<"q">(), "q must be a NumPy, PyTorch or CuPy array, but got None");
   ropekit_call call{.struct_size = sizeof call,
-                    .q = view_of(q, "q", use),
-                    .k = view_of(k, "k", use),
-                    .positions = view_of(placement[1], "positions"),
-                    .cu_seqlens = view_of(placement[3], "cu_seqlens"),
-                    .seq_len = positive_of(placement[4], "seq_len")};
-  if (!placement[0].is_none()) {
+                    .q = q,
+                    .k = k,
+                    .positions = record.view<"positions">(),
+                    .offset = integer_of(record.get<"offset">(), "offsets"),
+                    .cu_seqlens = record.view<"cu_seqlens">(),
+                    .seq_len = record.positive<"seq_len">(),
+                    .stream = stream_of(record.get<"q">(), q.device).handle};
+  if (record.has<"layout">()) {
     call.layout =
-        ROPEKIT_BSHD + choice_of(placement[0], "layout", std::array{"bshd", "sbhd", "bhsd", "thd"});
+        ROPEKIT_BSHD + record.choice<"layout">("bshd", "sbhd", "bhsd", "thd", "bsd", "htd");
   }
-  read_int_or_array(placement[2], "offsets", call.offset, call.offsets);
+  if (record.has<"offsets">()) {
+    read_int_or_array(record.get<"offsets">(), "offsets", call.offset, call.offsets);
+    if (is_zero_dimensional(call.offsets)) broadcast_offsets(call);
+  }
   return call;
 }
 
-ropekit_norm norm_of(nb::handle norm) {
+ropekit_norm norm_of(const Record& record) {
   return {.struct_size = sizeof(ropekit_norm),
-          .q_weight = view_of(norm.attr("q_weight"), "q_weight"),
-          .k_weight = view_of(norm.attr("k_weight"), "k_weight"),
-          .eps = real_of(norm.attr("eps"), "eps"),
-          .weight_offset = real_of(norm.attr("weight_offset"), "weight_offset")};
+          .q_weight = record.view<"q_weight">(),
+          .k_weight = record.view<"k_weight">(),
+          .eps = record.real<"eps">(),
+          .weight_offset = record.real<"weight_offset">(),
+          .over = record.has<"over">() ? ROPEKIT_OVER_HEAD + record.choice<"over">("head", "heads")
+                                       : ROPEKIT_OVER_DEFAULT};
 }
 
-ropekit_store store_of(nb::handle store) {
-  const auto scale = [&](const char* name) {
-    const nb::object value = store.attr(name);
-    return value.is_none() ? 1.0 : real_of(value, name);
-  };
-  core::require(!store.attr("v").is_none() || store.attr("v_scale").is_none(),
+ropekit_store store_of(const Record& record) {
+  core::require(record.has<"v">() || !record.has<"v_scale">(),
                 "v_scale needs v, which was not given");
   return {.struct_size = sizeof(ropekit_store),
-          .k_cache = view_of(store.attr("k_cache"), "k_cache", Use::write),
-          .slots = view_of(store.attr("slots"), "slots"),
-          .v = view_of(store.attr("v"), "v"),
-          .v_cache = view_of(store.attr("v_cache"), "v_cache", Use::write),
-          .k_scale = scale("k_scale"),
-          .v_scale = scale("v_scale")};
+          .k_cache = record.view<"k_cache">(Use::write),
+          .slots = record.view<"slots">(),
+          .v = record.view<"v">(),
+          .v_cache = record.view<"v_cache">(Use::write),
+          .k_scale = record.has<"k_scale">() ? record.real<"k_scale">() : 1.0,
+          .v_scale = record.has<"v_scale">() ? record.real<"v_scale">() : 1.0};
+}
+
+// A new array like `array`, and its view; or None for None.
+nb::object allocate_like(nb::handle array, const Tensor& view, const char* name,
+                         ropekit_tensor& result_view) {
+  if (array.is_none()) return nb::none();
+  nb::object result = empty_like(array, view, name);
+  result_view = unchecked_view_of(result, name, Use::write);
+  return result;
+}
+
+// Scratch memory from the allocator of the array's library, which orders its reuse on the stream.
+nb::object allocate_workspace(nb::handle beside, size_t bytes, void*& address) {
+  if (bytes == 0) return nb::none();
+  nb::object workspace = imported<"ropekit._arrays", "empty_beside">()(
+      beside, "q", nb::make_tuple((bytes + 3) / 4), "float32");
+  address = unchecked_view_of(workspace, "workspace", Use::write).data;
+  return workspace;
 }
 
 template <class Function>
@@ -128,53 +233,65 @@ void without_gil(const Function& function) {
   throw_if_failed(function());
 }
 
-void rotate(nb::handle source, nb::handle q, nb::handle k, nb::handle q_out, nb::handle k_out,
-            const nb::tuple& placement, bool adjoint, nb::handle norm, nb::handle store) {
-  const Angles angles(source);
-  ropekit_call call = call_of(q, k, q_out.is_none() ? Use::write : Use::read, placement);
-  call.q_out = view_of(q_out, "q's out", Use::write);
-  call.k_out = view_of(k_out, "k's out", Use::write);
-  call.flags = adjoint ? ROPEKIT_ADJOINT : 0;
-  ropekit_norm norm_fields;
-  ropekit_store store_fields;
-  if (!norm.is_none()) call.norm = &(norm_fields = norm_of(norm));
-  if (!store.is_none()) call.store = &(store_fields = store_of(store));
-  call.stream = stream_of(q, call.q.device).handle;
+nb::object rotate(nb::handle fields, bool routed) {
+  const Record record(fields, routed);
+  const bool inplace = record.flag<"inplace">();
+  const Use use = inplace ? Use::write : Use::read;
+  const Tensor q = record.view<"q">(use);
+  const Tensor k = record.view<"k">(use);
+  const Angles angles(record);
+  ropekit_call call = call_of(record, q, k);
+  call.flags = record.flag<"adjoint">() ? ROPEKIT_ADJOINT : 0;
+  ropekit_norm norm;
+  ropekit_store store;
+  if (record.has<"q_weight">()) call.norm = &(norm = norm_of(record));
+  if (record.has<"k_cache">()) call.store = &(store = store_of(record));
+
+  const bool allocates = !inplace && !record.has<"q_out">();
+  nb::object q_out = nb::borrow(inplace ? record.get<"q">() : record.get<"q_out">());
+  nb::object k_out = nb::borrow(inplace ? record.get<"k">() : record.get<"k_out">());
+  if (allocates) {
+    q_out = allocate_like(record.get<"q">(), q, "q", call.q_out);
+    k_out = allocate_like(record.get<"k">(), k, "k", call.k_out);
+  } else if (!inplace) {
+    call.q_out = record.view<"q_out">(Use::write, "q's out");
+    call.k_out = record.view<"k_out">(Use::write, "k's out");
+  }
+
   without_gil([&] {
     return angles.rope() != nullptr ? ropekit_rope_apply(angles.rope(), &call)
                                     : ropekit_apply(angles.tables(), &call);
   });
+  const std::array<nb::handle, 4> written{record.get<"k_cache">(), record.get<"v_cache">(), q_out,
+                                          k_out};
+  mark_written(std::span(written).first(allocates ? 2 : 4));
+  return checked(PyTuple_Pack(2, q_out.ptr(), k_out.ptr()));
 }
 
-size_t workspace_bytes(nb::handle q, nb::handle k, const nb::tuple& placement) {
-  return norm_backward_workspace(call_of(q, k, Use::read, placement));
-}
+nb::tuple backward(nb::handle fields, nb::handle q_out_grad, nb::handle k_out_grad) {
+  const Record record(fields, false);
+  const Tensor q = record.view<"q">();
+  const Tensor k = record.view<"k">();
+  const Angles angles(record);
+  const ropekit_norm norm = norm_of(record);
+  ropekit_call call = call_of(record, q, k);
+  call.norm = &norm;
 
-void backward(nb::handle source, nb::handle q, nb::handle k, const nb::tuple& placement,
-              nb::handle norm, const nb::tuple& arrays, nb::handle workspace) {
-  const Angles angles(source);
-  const ropekit_norm norm_fields = norm_of(norm);
-  ropekit_call call = call_of(q, k, Use::read, placement);
-  call.norm = &norm_fields;
-  call.stream = stream_of(q, call.q.device).handle;
-  const Tensor scratch = view_of(workspace, "workspace", Use::write);
-  core::require(scratch.dtype == ROPEKIT_FLOAT32 && scratch.ndim == 1 &&
-                    (scratch.shape[0] <= 1 || scratch.strides[0] == 1) &&
-                    scratch.device.type == call.q.device.type &&
-                    scratch.device.index == call.q.device.index,
-                "workspace must be a dense float32 vector on the device of q");
-  const ropekit_gradients gradients{
-      .struct_size = sizeof gradients,
-      .q_out_grad = view_of(arrays[0], "q_out_grad"),
-      .k_out_grad = view_of(arrays[1], "k_out_grad"),
-      .q_grad = view_of(arrays[2], "q_grad", Use::write),
-      .k_grad = view_of(arrays[3], "k_grad", Use::write),
-      .q_weight_grad = view_of(arrays[4], "q_weight_grad", Use::write),
-      .k_weight_grad = view_of(arrays[5], "k_weight_grad", Use::write),
-      .workspace = scratch.data,
-      .workspace_bytes = static_cast<size_t>(scratch.shape[0]) * sizeof(float)};
-  without_gil(
-      [&] { return ropekit_norm_backward(angles.rope(), angles.tables(), &call, &gradients); });
+  ropekit_gradients grads{.struct_size = sizeof grads,
+                          .q_out_grad = view_of(q_out_grad, "q_out_grad"),
+                          .k_out_grad = view_of(k_out_grad, "k_out_grad"),
+                          .workspace_bytes = norm_backward_workspace(call)};
+  const nb::object workspace =
+      allocate_workspace(record.get<"q">(), grads.workspace_bytes, grads.workspace);
+  nb::tuple results =
+      nb::make_tuple(allocate_like(record.get<"q">(), q, "q", grads.q_grad),
+                     allocate_like(record.get<"k">(), k, "k", grads.k_grad),
+                     allocate_like(record.get<"q_weight">(), record.view<"q_weight">(), "q_weight",
+                                   grads.q_weight_grad),
+                     allocate_like(record.get<"k_weight">(), record.view<"k_weight">(), "k_weight",
+                                   grads.k_weight_grad));
+  without_gil([&] { return ropekit_norm_backward(angles.rope(), angles.tables(), &call, &grads); });
+  return results;
 }
 
 void shift_keys(const Rope& rope, nb::handle k_cache, nb::handle slots, nb::handle delta,
@@ -185,8 +302,23 @@ void shift_keys(const Rope& rope, nb::handle k_cache, nb::handle slots, nb::hand
                       .seq_len = positive_of(seq_len, "seq_len")};
   core::require_type(!delta.is_none(), "delta must be an int or an array, but got None");
   read_int_or_array(delta, "delta", shift.delta, shift.deltas);
+  if (is_zero_dimensional(shift.deltas)) {
+    broadcast(shift.deltas, std::span(shift.slots.shape).first(shift.slots.ndim));
+  }
   shift.stream = stream_of(k_cache, shift.k_cache.device).handle;
+  throw_if_failed(ropekit_rope_shift_workspace(&shift, &shift.workspace_bytes));
+  const nb::object workspace = allocate_workspace(k_cache, shift.workspace_bytes, shift.workspace);
   without_gil([&] { return ropekit_rope_shift(rope.handle(), &shift); });
+  mark_written(std::array{k_cache});
+}
+
+// Runs another of the extension's functions, and then marks the arrays that it writes.
+void write(nb::handle function, const nb::iterable& written, const nb::args& arguments) {
+  const nb::tuple held(written);
+  std::vector<nb::handle> arrays;
+  for (const nb::handle array : held) arrays.push_back(array);
+  function(*arguments);
+  mark_written(arrays);
 }
 
 void fill_tables(const Rope& rope, nb::handle positions, nb::handle cos, nb::handle sin,
@@ -206,9 +338,9 @@ void fill_tables(const Rope& rope, nb::handle positions, nb::handle cos, nb::han
 void bind_calls(nb::module_& module) {
   const auto any = nb::arg().none();
   const auto some = nb::arg();
-  module.def("rotate", rotate, some, any, any, any, any, some, some, any, any);
-  module.def("norm_backward_workspace", workspace_bytes, some, any, some);
-  module.def("norm_backward", backward, some, some, any, some, some, some, some);
+  module.def("rotate", rotate);
+  module.def("norm_backward", backward, some, some, any);
+  module.def("write", write);
   module.def("shift", shift_keys, some, any, any, any, any);
   module.def("tables", fill_tables, some, some, some, some, any);
 }

@@ -18,7 +18,7 @@ enum TypeCode : uint8_t {
   kFloat8E5M2 = 12,
 };
 
-// DLTensor. It is also the first member of the DLManagedTensor in a "dltensor" capsule.
+// DLTensor.
 struct Tensor {
   void* data;
   int32_t device_type;

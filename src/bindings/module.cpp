@@ -5,6 +5,7 @@
 #include "bindings/calls.hpp"
 #include "bindings/compat.hpp"
 #include "bindings/rope_object.hpp"
+#include "bindings/routes.hpp"
 #include "core/error.hpp"
 #include "cpu/threads.hpp"
 #include "ropekit/ropekit.hpp"
@@ -13,6 +14,14 @@ namespace nb = nanobind;
 
 namespace {
 
+// A bad position or slot is an IndexError, and a bad cu_seqlens a ValueError. This may be either.
+PyObject* earlier_fault() {
+  static PyObject* const type = PyErr_NewException(
+      "ropekit._core.EarlierFault",
+      nb::make_tuple(nb::handle(PyExc_IndexError), nb::handle(PyExc_ValueError)).ptr(), nullptr);
+  return type;
+}
+
 PyObject* exception_for(ropekit_status status) {
   switch (status) {
     case ROPEKIT_INVALID_VALUE: return PyExc_ValueError;
@@ -20,6 +29,7 @@ PyObject* exception_for(ropekit_status status) {
     case ROPEKIT_OUT_OF_RANGE: return PyExc_IndexError;
     case ROPEKIT_FILE_ERROR: return PyExc_OSError;
     case ROPEKIT_OUT_OF_MEMORY: return PyExc_MemoryError;
+    case ROPEKIT_EARLIER_FAULT: return earlier_fault();
     default: return PyExc_RuntimeError;
   }
 }
@@ -59,11 +69,13 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate);
   module.attr("version") = ROPEKIT_VERSION;
+  module.attr("EarlierFault") = nb::handle(earlier_fault());
   module.def("info", info);
   module.def("set_num_threads", set_num_threads, nb::arg().none());
   module.def("check", ropekit::check);
   module.def("synchronize", ropekit::synchronize, nb::call_guard<nb::gil_scoped_release>());
   ropekit::python::bind_rope(module);
+  ropekit::python::bind_routes(module);
   ropekit::python::bind_calls(module);
   ropekit::python::bind_compat(module);
 }

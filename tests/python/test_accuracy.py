@@ -99,7 +99,7 @@ def test_cos_and_sin_give_two_rounded_products_and_one_rounded_sum(kit, dtype):
     x, (cos, sin) = noise((33, 3, 72), dtype), noise((2, 33, 72), real)
     partners = np.concatenate([-x[..., 36:], x[..., :36]], axis=-1)
     wanted = x.astype(real) * cos[:, None] + partners.astype(real) * sin[:, None]
-    found = ropekit.apply(kit.put(x), cos=kit.put(cos), sin=kit.put(sin))
+    found = ropekit.apply(kit.put(x), cos=kit.put(cos), sin=kit.put(sin), layout="thd")
     assert_same_bits(kit.get(found), wanted.astype(dtype))
 
 
@@ -128,7 +128,7 @@ def test_every_instruction_set_gives_the_same_bits():
         ):
             x, cos, sin = random.standard_normal((3, 50, 3, 78)).astype(dtype)
             tables = {"cos": cos[:, 0], "sin": sin[:, 0], "rounding": rounding}
-            digest.update(ropekit.apply(x, **tables, pairing=pairing).tobytes())
+            digest.update(ropekit.apply(x, layout="thd", **tables, pairing=pairing).tobytes())
         print(ropekit.info()["cpu_isa"], digest.hexdigest())
     """
     compiled = ropekit.info()["cpu_isas"]
@@ -148,8 +148,8 @@ def test_a_token_has_the_same_bits_in_a_batch_of_any_size(kit, weights, pairing,
     """On a GPU, these sizes and the two kinds of offset reach every launch plan."""
     rope, x = ropekit.Rope(128, pairing=pairing), kit.put(noise((4000, 12, 128), dtype))
     norm = weights and ropekit.Norm(kit.put(noise((weights,), dtype)), eps=1e-6, weight_offset=1)
-    whole = kit.get(rope(x, norm=norm))
+    whole = kit.get(rope(x, norm=norm, layout="thd"))
     for first, count in [(3999, 1), (100, 7), (300, 64)]:
         for offsets in (first, kit.put(np.array([first]))):
-            part = rope(x[first : first + count], offsets=offsets, norm=norm)
+            part = rope(x[first : first + count], offsets=offsets, norm=norm, layout="thd")
             assert_same_bits(kit.get(part), whole[first : first + count])

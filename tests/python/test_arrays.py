@@ -8,6 +8,7 @@ from kits import Kit, noise, run_python
 from reference import DTYPES, assert_right, assert_same_bits, rotate_at
 
 import ropekit
+from ropekit.compat import ascend
 
 ROPE = ropekit.Rope(16)
 
@@ -32,6 +33,64 @@ def test_a_result_has_the_inputs_memory_order(any_kit, order):
     assert_right(dense.transpose(order), rotate_at(x, np.arange(5)))
 
 
+def test_the_result_of_a_slice_is_dense_in_the_same_order(any_kit):
+    q = any_kit.permute(any_kit.put(noise((2, 5, 7, 16)))[:, :, 1:4], (0, 2, 1, 3))
+    assert any_kit.strides(ROPE(q, layout="bhsd")) == (240, 16, 48, 1)
+
+
+def test_3d_data_is_read_by_its_named_layout(any_kit):
+    x = noise((2, 5, 3, 16))
+    found = ROPE(any_kit.put(x.reshape(2, 5, 48)), layout="bsd")
+    assert_right(any_kit.get(found).reshape(x.shape), rotate_at(x, np.arange(5)))
+    found = ROPE(any_kit.put(x[0].swapaxes(0, 1)), layout="htd")
+    assert_right(any_kit.get(found).swapaxes(0, 1), rotate_at(x[0], np.arange(5)))
+    with pytest.raises(ValueError, match=r"layout must be named .*\[1, 10, 16\]"):
+        ROPE(any_kit.put(noise((1, 10, 16))))
+
+
+@pytest.mark.parametrize(
+    ("layout", "shape", "place"),
+    [
+        ("thd", (5, 2, 16), {}),
+        ("htd", (2, 5, 16), {"cu_seqlens": [0, 2, 5]}),
+        ("thd", (3, 2, 16), {"positions": [4, 0, 1]}),
+        ("bsd", (2, 3, 32), {}),
+        ("sbhd", (3, 2, 2, 16), {}),
+        ("bhsd", (2, 2, 3, 16), {"positions": [4, 0, 1]}),
+    ],
+)
+def test_a_0d_array_is_one_offset_for_every_token(any_kit, layout, shape, place):
+    x, place = any_kit.put(noise(shape)), {name: any_kit.put(v) for name, v in place.items()}
+    wanted = any_kit.get(ROPE(x, layout=layout, offsets=7, **place))
+    for offset in (any_kit.put([7])[0, ...], np.array(7, "int32")):
+        assert_same_bits(any_kit.get(ROPE(x, layout=layout, offsets=offset, **place)), wanted)
+    with pytest.raises(TypeError, match="offsets must be int32 or int64"):
+        ROPE(x, layout=layout, offsets=any_kit.put([7.0])[0, ...], **place)
+
+
+def test_a_0d_array_is_one_delta_for_every_slot(any_kit):
+    x = noise((1, 3, 2, 16))
+    cache = any_kit.put(x)
+    ROPE.shift(cache, any_kit.put([0, 1, 2]), any_kit.put([7])[0, ...])
+    assert_right(any_kit.get(cache), rotate_at(x, [7, 7, 7]))
+
+
+def test_a_masked_array_is_refused():
+    x, at = noise((3, 2, 16)), np.arange(3)
+    masked_x, masked_at = np.ma.masked_less(x, 0), np.ma.masked_equal(at, 1)
+    for name, call in (
+        ("q", lambda: ROPE(masked_x, positions=at)),
+        ("q's out", lambda: ROPE(x, positions=at, out=masked_x)),
+        ("positions", lambda: ROPE(x, positions=masked_at)),
+        ("positions", lambda: ROPE.tables(masked_at)),
+        ("slots", lambda: ROPE.shift(x[None], masked_at, 1)),
+        ("cu_seqlens", lambda: ropekit.zigzag_positions(masked_at, rank=0, world_size=1)),
+        ("x", lambda: ascend.muls(masked_x, 2.0)),
+    ):
+        with pytest.raises(TypeError, match=f"^{name} is a masked array"):
+            call()
+
+
 def test_the_result_of_a_broadcast_array_is_row_major(any_kit):
     q = any_kit.module.broadcast_to(any_kit.put(np.ones((4, 2, 8))), (3, 4, 2, 8))
     assert any_kit.strides(ropekit.Rope(8)(q, layout="bshd")) == (64, 16, 8, 1)
@@ -40,9 +99,9 @@ def test_the_result_of_a_broadcast_array_is_row_major(any_kit):
 def test_in_place_and_out_return_the_arrays_that_were_written(any_kit):
     x = noise((5, 2, 16))
     q, k, q_out, k_out = (any_kit.put(x) for _ in range(4))
-    assert ROPE(q, out=q_out) is q_out
+    assert ROPE(q, out=q_out, layout="thd") is q_out
     for call, written in [({"out": (q_out, k_out)}, (q_out, k_out)), ({"inplace": True}, (q, k))]:
-        found = ROPE(q, k, **call)
+        found = ROPE(q, k, layout="thd", **call)
         assert isinstance(found, tuple)
         for result, array in zip(found, written, strict=True):
             assert result is array
@@ -57,17 +116,17 @@ def test_numpy_views_may_run_backwards_and_skip_channels():
 
 def test_numpy_integers_count_as_ints():
     x = noise((5, 2, 16))
-    assert_same_bits(ROPE(x, offsets=np.int32(7)), ROPE(x, offsets=7))
+    assert_same_bits(ROPE(x, offsets=np.int32(7), layout="thd"), ROPE(x, offsets=7, layout="thd"))
 
 
 def test_a_read_only_array_is_read_but_never_written():
     x = noise((2, 2, 2, 16))
     x.flags.writeable = False
-    assert_right(ROPE(x[0]), rotate_at(x[0], [0, 1]))
+    assert_right(ROPE(x[0], layout="thd"), rotate_at(x[0], [0, 1]))
     with pytest.raises(ValueError, match="q is written, but the array is read-only"):
-        ROPE(x[0], inplace=True)
+        ROPE(x[0], inplace=True, layout="thd")
     with pytest.raises(ValueError, match="out is written, but the array is read-only"):
-        ROPE(x[0], out=x[1])
+        ROPE(x[0], out=x[1], layout="thd")
     with pytest.raises(ValueError, match="k_cache is written, but the array is read-only"):
         ROPE(x[0], x[1], store=ropekit.Store(x, np.arange(2)))
 
@@ -83,16 +142,16 @@ def test_a_read_only_array_is_read_but_never_written():
 )
 def test_numpy_memory_that_a_kernel_cannot_read_is_refused(array, error, words):
     with pytest.raises(error, match=f"^q .*{words}"):
-        ROPE(array)
+        ROPE(array, layout="thd")
 
 
 def test_a_cpu_call_allocates_only_its_result():
     q, k = np.zeros((2, 4096, 8, 32), "float32")[..., :16]
     tracemalloc.start()
     try:
-        ROPE(q, k, inplace=True)
+        ROPE(q, k, inplace=True, layout="thd")
         in_place = tracemalloc.get_traced_memory()[1]
-        ROPE(q, k)
+        ROPE(q, k, layout="thd")
         out_of_place = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -148,10 +207,10 @@ def test_numpy_callers_import_no_framework():
     loaded = run_python("""
         import sys, numpy as np, ropekit
         rope = ropekit.Rope(8)
-        rope(np.ones((2, 1, 8), "float16"), inplace=True), rope.tables(np.arange(2))
+        rope(np.ones((2, 1, 8), "float16"), inplace=True, layout="thd"), rope.tables(np.arange(2))
         print([name for name in ("torch", "cupy", "ml_dtypes") if name in sys.modules], end=" ")
         print(rope.tables(np.arange(2), dtype="bfloat16")[0].dtype)
-        rope(np.ones((2, 1, 8), "bfloat16"), inplace=True)
+        rope(np.ones((2, 1, 8), "bfloat16"), inplace=True, layout="thd")
         assert "torch" not in sys.modules and "cupy" not in sys.modules
     """)
     assert loaded == "[] bfloat16"

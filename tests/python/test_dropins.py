@@ -18,10 +18,16 @@ def seed():
 
 @pytest.fixture
 def launches(monkeypatch):
-    """The arguments of each call that reaches the engine."""
+    """Each call that reaches the engine, with its q and k and its new results."""
     calls = []
     rotate = _core.rotate
-    monkeypatch.setattr(_core, "rotate", lambda *args: calls.append(args) or rotate(*args))
+
+    def record(call, routed):
+        results = rotate(call, routed)
+        calls.append((call, call.q, call.k, *((None, None) if call.inplace else results)))
+        return results
+
+    monkeypatch.setattr(_core, "rotate", record)
     return calls
 
 

@@ -46,7 +46,7 @@ def test_two_huge_values_do_not_wrap_into_the_table(kit):
 
 def test_a_table_shorter_than_the_sequence_is_refused_on_the_host(kit):
     with pytest.raises(IndexError, match="16 rows, but got position 16 "):
-        ropekit.apply(kit.put(X), angles=kit.put(TABLE), offsets=14)
+        ropekit.apply(kit.put(X), angles=kit.put(TABLE), offsets=14, layout="thd")
 
 
 @pytest.mark.parametrize("position", [np.inf, np.nan])
@@ -118,7 +118,7 @@ class TestOnAGpu:
     def test_neither_a_call_nor_check_waits_for_the_gpu(self, kit):
         torch = kit.module
         x, table, positions = map(kit.put, (X, TABLE, [0, 99, 1]))
-        ropekit.apply(x, cos=table, sin=table, inplace=True)  # loads the kernel
+        ropekit.apply(x, cos=table, sin=table, inplace=True, layout="thd")  # loads the kernel
         torch.cuda._sleep(10**9)
         ropekit.apply(x, cos=table, sin=table, positions=positions, inplace=True)
         ropekit.check()

@@ -71,16 +71,18 @@ assert (importlib.resources.files(ropekit) / "py.typed").is_file()
 assert (importlib.resources.files(ropekit) / "_core.pyi").is_file()
 assert any(file.name == "LICENSE" for file in importlib.metadata.files("ropekit"))
 rope = ropekit.Rope.from_config({"model_type": "llama", "head_dim": 4})
-print(*(f"{x:.4f}" for x in rope(numpy.arange(1.0, 5).reshape(1, 1, 4), offsets=1).flat))
+y = rope(numpy.arange(1.0, 5).reshape(1, 1, 4), offsets=1, layout="thd")
+print(*(f"{value:.4f}" for value in y.flat))
 """
 TORCH_PROGRAM = """
 import torch, ropekit
 x = torch.arange(1.0, 5).reshape(1, 1, 4).requires_grad_()
-y = ropekit.Rope(4)(x, offsets=1)
+y = ropekit.Rope(4)(x, offsets=1, layout="thd")
 y.backward(y.detach())
 assert torch.allclose(x.grad, x)
 rope = ropekit.Rope(4)
-compiled = torch.compile(lambda q: rope(q, offsets=1), backend="aot_eager", fullgraph=True)
+rotate = lambda q: rope(q, offsets=1, layout="thd")
+compiled = torch.compile(rotate, backend="aot_eager", fullgraph=True)
 assert torch.equal(compiled(x), y)
 print(*(f"{value:.4f}" for value in y.flatten().tolist()))
 """

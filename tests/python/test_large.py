@@ -42,7 +42,7 @@ def test_tokens_or_heads_may_lie_far_apart(kit, zeros, far_dim, stride):
     x = noise((3, 3, 128), "bfloat16")
     view = zeros.as_strided(x.shape, (stride, 128, 1) if far_dim == 0 else (128, stride, 1))
     view.copy_(kit.put(x))
-    ropekit.Rope(128)(view, offsets=5, inplace=True)
+    ropekit.Rope(128)(view, offsets=5, inplace=True, layout="thd")
     assert_right(kit.get(view), rotate_at(x, [5, 6, 7]))
     assert_holds_only(zeros, view)
 
@@ -50,7 +50,7 @@ def test_tokens_or_heads_may_lie_far_apart(kit, zeros, far_dim, stride):
 def test_table_rows_may_lie_far_apart(kit, zeros):
     x, angles = kit.put(noise((5, 2, 16))), kit.put(noise((5, 16), "bfloat16"))
     far_angles = zeros.as_strided((5, 16), (FAR, 1)).copy_(angles)
-    found, wanted = (ropekit.apply(x, angles=table) for table in (far_angles, angles))
+    found, wanted = (ropekit.apply(x, angles=table, layout="thd") for table in (far_angles, angles))
     assert_same_bits(kit.get(found), kit.get(wanted))
 
 
@@ -76,7 +76,7 @@ def test_every_token_is_right_past_2_31_elements(normed):
     positions = torch.arange(tokens, device="cuda") % 7 + 1000
     norm = ropekit.Norm(x[0, 0], eps=1e-6) if normed else None
     rope = ropekit.Rope(128)
-    wanted = rope(x, offsets=1000, norm=norm)
+    wanted = rope(x, offsets=1000, norm=norm, layout="thd")
     q = x.repeat(tokens // 7 + 1, 1, 1)
     rope(q[:tokens], positions=positions, norm=norm, inplace=True)
     whole = tokens // 7 * 7
@@ -94,9 +94,11 @@ def test_a_result_too_large_for_the_caches_has_the_bits_of_its_parts(dtype, pair
     tokens = (64 << 20) // (16 * 128 * np.dtype(dtype).itemsize) + 3
     x = torch.rand(tokens, 16, 128, dtype=getattr(torch, dtype))
     rope = ropekit.Rope(128, pairing=pairing, blocks=blocks)
-    parts = torch.cat([rope(x[at : at + 1000], offsets=at) for at in range(0, tokens, 1000)])
+    parts = torch.cat(
+        [rope(x[at : at + 1000], offsets=at, layout="thd") for at in range(0, tokens, 1000)]
+    )
     for skew in (0, 1):
         memory = torch.full((x.numel() + 64,), 7, dtype=x.dtype)
-        rope(x, out=memory[skew:][: x.numel()].view_as(x))
+        rope(x, out=memory[skew:][: x.numel()].view_as(x), layout="thd")
         assert torch.equal(memory[skew:][: x.numel()], parts.flatten())
         assert (memory[:skew] == 7).all() and (memory[skew + x.numel() :] == 7).all()

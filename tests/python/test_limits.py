@@ -11,7 +11,8 @@ from numpy.lib.stride_tricks import as_strided
 
 def turn(*shape, **keywords):  # on memory that does not exist, and so must not be touched
     x = as_strided(np.zeros(2, "f4"), shape, (8 * shape[1] * shape[2], 4 * shape[2], 4))
-    ropekit.apply(x, angles=np.zeros((1, 1), "f4"), rotary_dim=2, inplace=True, **keywords)
+    angles = np.zeros((1, 1), "f4")
+    ropekit.apply(x, angles=angles, rotary_dim=2, inplace=True, layout="thd", **keywords)
 
 mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (mapped + (200 << 20),) * 2)

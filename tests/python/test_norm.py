@@ -7,7 +7,8 @@ from kits import noise
 from reference import DTYPES, ORDERS, PAIRINGS, assert_right, assert_same_bits, normalise, rotate_at
 
 import ropekit
-from ropekit import _direct
+from ropekit import _core
+from ropekit._call import Call
 
 # The norm's own rounding comes on top of the rotation's.
 SHARE = {"float32": 2e-6, "float16": 2e-6, "bfloat16": 2e-6, "float64": 2e-12}
@@ -27,7 +28,7 @@ def test_a_norm_matches_the_separate_steps(kit, dtype, across_heads, heads, head
     weights = [weight_for(x, across_heads, dtype) for x in (q, k)]
     norm = ropekit.Norm(*map(kit.put, weights), eps=1e-6)
     rope = ropekit.Rope(head_dim, rotary_dim=rotary_dim)
-    found = rope(kit.put(q), kit.put(k), offsets=3, norm=norm, inplace=across_heads)
+    found = rope(kit.put(q), kit.put(k), offsets=3, norm=norm, inplace=across_heads, layout="thd")
     for x, weight, y in zip((q, k), weights, found, strict=True):
         exact = rotate_at(normalise(x, weight, eps=1e-6), np.arange(5) + 3, rotary_dim=rotary_dim)
         assert_right(kit.get(y), exact, share=SHARE[dtype])
@@ -50,10 +51,29 @@ def test_a_norm_combines_with_tables_an_offset_weight_and_a_large_eps(kit, layou
     assert_right(kit.get(found).transpose(order), exact, share=2e-6)
 
 
+@pytest.mark.parametrize("over", ["head", "heads"])
+@pytest.mark.parametrize("shape", [(3, 16), (48,), (16,)])
+def test_over_says_what_a_norm_spans_whatever_the_weights_shape(any_kit, over, shape):
+    x, weight = noise((5, 3, 16)), noise(shape)
+    norm = ropekit.Norm(any_kit.put(weight), eps=0.1, over=over)
+    found = ropekit.Rope(16)(any_kit.put(x), layout="thd", norm=norm)
+    squares = np.mean(reference.wide(x) ** 2, -1 if over == "head" else (1, 2), keepdims=True)
+    normed = x / np.sqrt(squares + 0.1) * weight.reshape(-1, 16)
+    exact = rotate_at(reference.Exact(normed, np.abs(normed)), np.arange(5))
+    assert_right(any_kit.get(found), exact, share=2e-6)
+
+
+def test_a_norm_of_arrays_needs_eps():
+    with pytest.raises(TypeError, match="Norm needs eps"):
+        ropekit.Norm(np.ones(8))
+
+
 def test_squares_neither_overflow_float16_nor_divide_zero_by_zero(kit):
     x = np.stack([np.full((2, 64), 60000), np.zeros((2, 64))]).astype("float16")
     weight = np.ones(64, "float16")
-    found = ropekit.Rope(64)(kit.put(x), offsets=1, norm=ropekit.Norm(kit.put(weight), eps=1e-6))
+    found = ropekit.Rope(64)(
+        kit.put(x), offsets=1, norm=ropekit.Norm(kit.put(weight), eps=1e-6), layout="thd"
+    )
     assert_right(kit.get(found), rotate_at(normalise(x, weight, eps=1e-6), [1, 2]), share=2e-6)
 
 
@@ -77,15 +97,12 @@ def test_the_backward_pass_matches_autograd_and_repeats_its_bits(kit, dtype, acr
     inputs = [noise((90, heads, 48), dtype) for heads in (5, 2)]
     out_grads = [noise(x.shape, dtype, seed=1) for x in inputs]
     weights = [weight_for(x, across_heads, dtype) for x in inputs]
-    arguments = (
-        ropekit.Rope(48, **window),
-        *map(kit.put, inputs),
-        (None, None, 3, None, None),
-        ropekit.Norm(*map(kit.put, weights), eps=1e-2, weight_offset=0.5),
-        *map(kit.put, out_grads),
-    )
-    found = [kit.get(grad) for grad in _direct.norm_backward(*arguments)]
-    for grad, again in zip(found, _direct.norm_backward(*arguments), strict=True):
+    q_weight, k_weight = map(kit.put, weights)
+    norm = {"q_weight": q_weight, "k_weight": k_weight, "eps": 1e-2, "weight_offset": 0.5}
+    call = Call(*map(kit.put, inputs), offsets=3, rope=ropekit.Rope(48, **window), **norm)
+    arguments = (call, *map(kit.put, out_grads))
+    found = [kit.get(grad) for grad in _core.norm_backward(*arguments)]
+    for grad, again in zip(found, _core.norm_backward(*arguments), strict=True):
         assert_same_bits(kit.get(again), grad)
     for i in (0, 1):
         wanted = autograd_of_separate_steps(kit.module, inputs[i], weights[i], out_grads[i], window)

@@ -86,7 +86,9 @@ def test_thousands_of_uneven_sequences(kit):
 def test_a_unit_pair_matches_values_worked_by_hand(kit, position, wanted):
     x = kit.put([[[1, 0]]], "float32")
     for call in ({"positions": kit.put([position])}, {"offsets": position}):
-        np.testing.assert_allclose(kit.get(ropekit.Rope(2)(x, **call))[0, 0], wanted, atol=1e-6)
+        np.testing.assert_allclose(
+            kit.get(ropekit.Rope(2)(x, layout="thd", **call))[0, 0], wanted, atol=1e-6
+        )
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -110,7 +112,9 @@ def test_offsets_add_to_every_axis(kit):
 def test_a_rope_keeps_no_state_between_lengths(kit):
     scaling = {"rope_type": "dynamic", "factor": 2.0, "max_position_embeddings": 64}
     rope, x = ropekit.Rope(32, scaling=scaling), kit.put(noise((16, 2, 32)))
-    first, longer, third = (kit.get(rope(x, seq_len=length)) for length in (16, 128, 16))
+    first, longer, third = (
+        kit.get(rope(x, seq_len=length, layout="thd")) for length in (16, 128, 16)
+    )
     assert_same_bits(third, first)
     assert not np.allclose(longer, first)
 

@@ -44,6 +44,8 @@ class Arrays:
 # Each row is the words of the message, and what differs from a valid call.
 VALUE_ERRORS = [
     (r"layout must be named.*\[2, 3, 4, 8\]", lambda a: {"layout": None}),
+    (r"layout must be named.*\[3, 4, 8\]", lambda a: a.packed(layout=None)),
+    ("layout must be named", lambda a: a.packed(layout=None, offsets=1, norm=a.norm())),
     ("layout must be one of .* but got 'BSHD'", lambda a: {"layout": "BSHD"}),
     (r"layout thd needs 3 dimensions.*\[2, 3, 4, 8\]", lambda a: {"layout": "thd"}),
     (r"q must have 3 or 4 dimensions.*\[3, 8\]", lambda a: {"q": a(3, 8)}),
@@ -90,6 +92,8 @@ VALUE_ERRORS = [
     (r"k_weight must .*\[8\].*\[16\].*\[32\]", lambda a: {"norm": a.norm(k_weight=a(32))}),
     ("k_weight must be given exactly when k is", lambda a: {"norm": a.norm(k_weight=None)}),
     ("k_weight must be given exactly when k is", lambda a: {"k": None, "norm": a.norm()}),
+    ("over must be named", lambda a: {"norm": a.norm(q_weight=a(4, 8), k_weight=a(2, 8))}),
+    ("over must be one of .* 'all'", lambda a: {"norm": a.norm(over="all")}),
     ("eps must .* but got -1", lambda a: {"norm": a.norm(eps=-1)}),
     ("weight_offset must be finite, but got inf", lambda a: {"norm": a.norm(weight_offset=np.inf)}),
     ("store needs k", lambda a: {"k": None, "store": a.store()}),
@@ -129,6 +133,8 @@ TYPE_ERRORS = [
     ("out must be one array", lambda a: {"k": None, **a.writing(a.q, a.k)}),
     ("norm must be a ropekit.Norm, but got tuple", lambda a: {"norm": (a.weight, a.weight)}),
     ("store must be a ropekit.Store, but got dict", lambda a: {"store": {}}),
+    ("k_cache must be an array, but got None", lambda a: {"store": a.store(k_cache=None)}),
+    ("q_weight must be an array.* got None", lambda a: {"norm": a.norm(q_weight=None)}),
     ("eps must be a number.* str", lambda a: {"norm": a.norm(eps="1e-6")}),
     ("k_scale must be a number on the host", lambda a: {"store": a.store(k_scale=a(1))}),
     ("slots must be int32 or int64.* float32", lambda a: {"store": a.store(slots=a(2, 3))}),
@@ -165,7 +171,7 @@ def test_a_rope_refuses_other_heads_and_16_bit_positions(kit):
     with pytest.raises(
         ValueError, match="head size of q must be the rope's head_dim, 16, but got 8"
     ):
-        ropekit.Rope(16, rotary_dim=4)(x)
+        ropekit.Rope(16, rotary_dim=4)(x, layout="thd")
     for dtype in ("float16", "bfloat16"):
         with pytest.raises(TypeError, match=f"positions must be .* but got {dtype}"):
             ropekit.Rope(8)(x, positions=kit.put([0, 1, 2], dtype))
@@ -176,18 +182,20 @@ def test_an_expanded_tensor_is_read_but_never_written(kit):
     expanded = kit.put(x).expand(3, 2, 8)
     rope = ropekit.Rope(8)
     with pytest.raises(ValueError, match=r"q is written.*expanded.*\[0, 8, 1\]"):
-        rope(expanded, inplace=True)
+        rope(expanded, inplace=True, layout="thd")
     with pytest.raises(ValueError, match=r"out is written.*expanded"):
-        rope(kit.put(noise((3, 2, 8))), out=expanded)
-    assert_right(kit.get(rope(expanded)), rotate_at(np.repeat(x, 3, axis=0), [0, 1, 2]))
+        rope(kit.put(noise((3, 2, 8))), out=expanded, layout="thd")
+    assert_right(
+        kit.get(rope(expanded, layout="thd")), rotate_at(np.repeat(x, 3, axis=0), [0, 1, 2])
+    )
 
 
 def test_an_output_may_be_its_input_but_may_not_partly_cover_it(kit):
     x = noise((4, 2, 8))
     buffer, rope = kit.put(x), ropekit.Rope(8)
     with pytest.raises(ValueError, match="out is written, so it must not overlap q"):
-        rope(buffer[:3], out=buffer[1:])
-    rope(buffer, out=buffer[:])
+        rope(buffer[:3], out=buffer[1:], layout="thd")
+    rope(buffer, out=buffer[:], layout="thd")
     assert_right(kit.get(buffer), rotate_at(x, np.arange(4)))
 
 
@@ -199,7 +207,9 @@ def test_a_size_past_the_limits_is_refused_at_once(shape, words):
     huge = np.broadcast_to(np.zeros(2, "float32"), shape)
     with pytest.raises(ValueError, match=f"q must have {words}"):
         ropekit.Rope(2)(
-            huge, out=np.lib.stride_tricks.as_strided(np.zeros(2, "f4"), shape, (2**22, 8, 4))
+            huge,
+            layout="thd",
+            out=np.lib.stride_tricks.as_strided(np.zeros(2, "f4"), shape, (2**22, 8, 4)),
         )
 
 
@@ -218,4 +228,10 @@ def test_tensors_on_different_devices_are_refused(name):
 def test_an_array_in_place_of_an_int_is_refused_by_name(kit, name, junk, needs_grad):
     x, table = kit.put(np.ones((2, 1, 8), "float32")), kit.put(np.ones((2, 8), "float32"))
     with pytest.raises(TypeError, match=f"{name} must be an int, but got Tensor"):
-        ropekit.apply(x.requires_grad_(needs_grad), cos=table, sin=table, **{name: kit.put(junk)})
+        ropekit.apply(
+            x.requires_grad_(needs_grad),
+            cos=table,
+            sin=table,
+            layout="thd",
+            **{name: kit.put(junk)},
+        )

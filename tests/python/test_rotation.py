@@ -19,7 +19,7 @@ import ropekit
 )
 def test_one_head_matches_values_worked_by_hand(any_kit, pairing, wanted):
     x = np.array([[[1, 2, 3, 4]]], "float32")
-    found = ropekit.Rope(4, pairing=pairing)(any_kit.put(x), offsets=1)
+    found = ropekit.Rope(4, pairing=pairing)(any_kit.put(x), offsets=1, layout="thd")
     np.testing.assert_allclose(any_kit.get(found)[0, 0], wanted, atol=1e-6)
     np.testing.assert_allclose(rotate_at(x, [1], pairing=pairing).value[0, 0], wanted, atol=1e-6)
 
@@ -32,8 +32,8 @@ def test_unrelated_coefficients_follow_the_formula_and_its_transpose(kit, pairin
     cos, sin = noise((2, 5, width), "float64")
     window = {"pairing": pairing, "rotary_dim": 24, "rotary_offset": 6, "blocks": blocks}
     tables = {"cos": kit.put(cos), "sin": kit.put(sin)}
-    forward = kit.get(ropekit.apply(kit.put(x), **tables, **window))
-    adjoint = kit.get(ropekit.apply(kit.put(y), **tables, **window, adjoint=True))
+    forward = kit.get(ropekit.apply(kit.put(x), layout="thd", **tables, **window))
+    adjoint = kit.get(ropekit.apply(kit.put(y), layout="thd", **tables, **window, adjoint=True))
     assert_right(forward, rotate(x, cos, sin, **window))
     assert_right(adjoint, rotate(y, cos, sin, **window, adjoint=True))
     assert np.vdot(forward, y) == pytest.approx(np.vdot(x, adjoint), rel=1e-12)
@@ -42,7 +42,7 @@ def test_unrelated_coefficients_follow_the_formula_and_its_transpose(kit, pairin
 @pytest.mark.parametrize("width", [8, 16])
 def test_angles_are_radians(kit, width):
     x, angles = noise((5, 2, 16)), noise((5, width)) * 1000
-    found = ropekit.apply(kit.put(x), angles=kit.put(angles), rotary_dim=16)
+    found = ropekit.apply(kit.put(x), angles=kit.put(angles), rotary_dim=16, layout="thd")
     exact = reference.wide(angles)
     assert_right(kit.get(found), rotate(x, np.cos(exact), np.sin(exact)))
 
@@ -72,7 +72,7 @@ def assert_only_views_turn(kit, elements, cut, **window):
     before = noise((elements,), "bfloat16")
     buffer = kit.put(before)
     views = cut(buffer)
-    ropekit.Rope(views[0].shape[-1], **window)(*views, offsets=1, inplace=True)
+    ropekit.Rope(views[0].shape[-1], **window)(*views, offsets=1, inplace=True, layout="thd")
     exact = reference.Exact(reference.wide(before), np.zeros(elements))
     for x, value, size in zip(cut(before), cut(exact.value), cut(exact.size), strict=True):
         value[...], size[...] = rotate_at(x, np.arange(len(x)) + 1, **window)
@@ -116,7 +116,7 @@ def test_channels_outside_the_window_are_exact_copies(kit, dtype):
     x = noise((6, 3, 96), dtype)
     x[:, :, 40:44] = [np.nan, np.inf, -0.0, 1e-40]
     out = kit.put(np.full((6, 3, 80), np.nan), dtype)
-    ropekit.Rope(80, rotary_dim=32)(kit.put(x)[:, :, :80], out=out)
+    ropekit.Rope(80, rotary_dim=32)(kit.put(x)[:, :, :80], out=out, layout="thd")
     assert_same_bits(kit.get(out)[..., 32:], x[..., 32:80])
     assert_right(kit.get(out)[..., :32], rotate_at(x[..., :32], np.arange(6)))
 
@@ -124,7 +124,7 @@ def test_channels_outside_the_window_are_exact_copies(kit, dtype):
 def test_a_window_from_the_end_fits_heads_of_any_size(kit):
     q, k = noise((3, 4, 192)), noise((3, 1, 576))
     window = {"rotary_dim": 64, "rotary_offset": -64, "pairing": "interleaved"}
-    found = ropekit.Rope(192, **window)(kit.put(q), kit.put(k))
+    found = ropekit.Rope(192, **window)(kit.put(q), kit.put(k), layout="thd")
     for x, y in zip((q, k), found, strict=True):
         assert_right(kit.get(y), rotate_at(x, np.arange(3), **window))
 
@@ -132,10 +132,10 @@ def test_a_window_from_the_end_fits_heads_of_any_size(kit):
 def test_an_absent_or_empty_tensor_leaves_the_other_its_bits(kit):
     rope = ropekit.Rope(64)
     q, k, headless = (kit.put(noise((5, heads, 64), "bfloat16")) for heads in (4, 2, 0))
-    joint_q, joint_k = map(kit.get, rope(q, k))
-    assert_same_bits(kit.get(rope(q)), joint_q)
-    assert_same_bits(kit.get(rope(q, headless)[0]), joint_q)
-    assert_same_bits(kit.get(rope(headless, k)[1]), joint_k)
+    joint_q, joint_k = map(kit.get, rope(q, k, layout="thd"))
+    assert_same_bits(kit.get(rope(q, layout="thd")), joint_q)
+    assert_same_bits(kit.get(rope(q, headless, layout="thd")[0]), joint_q)
+    assert_same_bits(kit.get(rope(headless, k, layout="thd")[1]), joint_k)
 
 
 @pytest.mark.parametrize("shape", [(0, 5, 2, 8), (2, 0, 2, 8), (2, 5, 0, 8)])
@@ -162,6 +162,8 @@ def test_each_sequence_uses_its_own_table(kit, batch, layout, adjoint):
 @pytest.mark.parametrize("table_dtype", DTYPES)
 def test_the_tables_type_is_independent_of_the_datas(kit, dtype, table_dtype):
     x, (cos, sin) = noise((5, 3, 32), dtype), noise((2, 5, 16), table_dtype)
-    found = kit.get(ropekit.apply(kit.put(x), cos=kit.put(cos), sin=kit.put(sin), rotary_dim=32))
+    found = kit.get(
+        ropekit.apply(kit.put(x), cos=kit.put(cos), sin=kit.put(sin), rotary_dim=32, layout="thd")
+    )
     assert found.dtype == dtype
     assert_right(found, rotate(x, cos, sin))

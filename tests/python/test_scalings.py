@@ -67,21 +67,21 @@ def test_the_kernel_applies_each_scaling_far_out(name, device):
 def test_dynamic_ntk_keeps_no_state(device):
     torch = pytest.importorskip("torch")
     rope, x = scaled("dynamic"), torch.ones(16, 2, 64, device=device)
-    first, long, again = (rope(x, seq_len=length) for length in (16, 65536, 16))
+    first, long, again = (rope(x, seq_len=length, layout="thd") for length in (16, 65536, 16))
     assert torch.equal(first, again) and not torch.equal(first, long)
 
 
 @pytest.mark.parametrize("name", ["dynamic", "longrope"])
 def test_a_call_must_give_the_length_where_it_matters(name):
     with pytest.raises(ValueError, match="seq_len is required"):
-        scaled(name)(np.ones((2, 1, 64), np.float32))
+        scaled(name)(np.ones((2, 1, 64), np.float32), layout="thd")
 
 
 def test_alpha_stretches_theta_at_every_length():
     rope = Rope(64, scaling={"rope_type": "dynamic", "alpha": 1000.0, "factor": 1.0})
     expected = (1e4 * 1000 ** (64 / 62)) ** (-np.arange(32) / 32)
     np.testing.assert_allclose(rope.frequencies(10**6), expected, rtol=1e-14)
-    rope(np.ones((2, 1, 64), np.float32))  # and so it needs no length
+    rope(np.ones((2, 1, 64), np.float32), layout="thd")  # and so it needs no length
 
 
 def test_phimoe_has_an_amplitude_for_each_length():

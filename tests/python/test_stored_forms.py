@@ -2,10 +2,12 @@
 
 import json
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from torch_cases import rotate_half
 
 import ropekit
 from ropekit._cli import main
@@ -17,6 +19,13 @@ SPEC = (
 AXIAL_SPEC = (
     '{"format":1,"head_dim":6,"widths":[2,4],"theta":100.0,"pairing":"interleaved",'
     '"rotary_dim":6,"rotary_offset":0,"blocks":1}'
+)
+
+# stored/make.py wrote these.
+RELEASED = Path(__file__).with_name("stored") / "0.1.0"
+INPUTS, RESULTS = pickle.loads((RELEASED / "results.pickle").read_bytes())
+reads_programs = pytest.mark.skipif(
+    torch.__version__ < (2, 11), reason="PyTorch reads no programs from its later releases"
 )
 
 
@@ -54,6 +63,75 @@ def test_a_pickled_patched_module_opens_patched():
     )
     assert isinstance(attention, llama.LlamaAttention)
     assert type(attention).forward is not llama.LlamaAttention.forward
+
+
+def assert_released_results(name, found):
+    for got, wanted in zip(found, RESULTS[name], strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-6)
+
+
+def test_released_pickles_give_the_same_results():
+    """The norms hold weights of [heads, head_size], which then meant a norm across heads."""
+    rope, norms, store = pickle.loads((RELEASED / "objects.pickle").read_bytes())
+    norms = pickle.loads(pickle.dumps(norms))
+    found = [y for norm in norms for y in rope(*INPUTS[:2], norm=norm, store=store)]
+    assert_released_results("objects", [*found, store.k_cache])
+
+
+@reads_programs
+def test_a_released_patched_model_gives_the_same_results():
+    llama = pytest.importorskip("transformers.models.llama.modeling_llama")
+    model = pickle.loads((RELEASED / "patched.pickle").read_bytes())
+    assert type(model.layers[0].self_attn).forward is not llama.LlamaAttention.forward
+    assert_released_results("patched", [model(torch.arange(5)[None])[0].detach()])
+
+
+@reads_programs
+@pytest.mark.parametrize("name", ["no_layout", "shaped_weight", "writes"])
+def test_a_released_program_gives_the_same_results(name):
+    program = torch.export.load(RELEASED / f"{name}.pt2")
+    for form in (program, program.run_decompositions()):
+        assert_released_results(name, form.module()(*map(torch.tensor, INPUTS)))
+
+
+@reads_programs
+def test_a_released_program_trains_its_weight_across_heads():
+    q, k, weight = (torch.tensor(x, requires_grad=True) for x in INPUTS)
+    found, _ = torch.export.load(RELEASED / "shaped_weight.pt2").module()(q, k, weight)
+    normed = torch.nn.functional.rms_norm(q, (2, 8), weight, eps=0.01)
+    wanted = rotate_half(normed, torch.arange(3), theta=100.0)
+    torch.testing.assert_close(*(torch.autograd.grad(y, (q, weight), k) for y in (found, wanted)))
+
+
+@reads_programs
+@pytest.mark.parametrize(
+    ("name", "words"), [("axial_without_positions", "positions"), ("short_seq_len", "seq_len")]
+)
+def test_a_released_call_that_was_wrong_opens_and_raises_when_it_runs(name, words):
+    module = torch.export.load(RELEASED / f"{name}.pt2").module()
+    with pytest.raises((ValueError, IndexError), match=words):
+        module(*map(torch.tensor, INPUTS))
+
+
+def test_the_ops_take_calls_that_lack_their_later_arguments():
+    q, grad, weight = map(torch.tensor, INPUTS)
+    spec = ropekit.Rope(8)._spec
+    call = (q, None, weight, *[None] * 7, 0, None, None, False, 0.01, 0.0, spec)
+    call += ("half", None, 0, 1, "once")
+    leaves = [x.clone().requires_grad_() for x in (q, weight)]
+    normed = torch.nn.functional.rms_norm(leaves[0], (2, 8), leaves[1], eps=0.01)
+    wanted, out = rotate_half(normed, torch.arange(3)), torch.empty_like(q)
+
+    torch.ops.ropekit.rotate_(out, *[None] * 7, *call)
+    torch.testing.assert_close((torch.ops.ropekit.rotate(*call)[0], out), (wanted, wanted))
+    torch.testing.assert_close(
+        torch.ops.ropekit.norm_backward(grad, None, *call),
+        torch.autograd.grad(wanted, leaves, grad),
+    )
+    on_meta = [x.to("meta") if torch.is_tensor(x) else x for x in call]
+    assert torch.ops.ropekit.rotate(*on_meta)[0].shape == q.shape
+    samples = torch.func.vmap(lambda x: torch.ops.ropekit.rotate(x, *call[1:])[0])(q[None])
+    torch.testing.assert_close(samples[0], wanted)
 
 
 def test_an_exported_call_of_a_rope_runs():

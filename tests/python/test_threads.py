@@ -9,7 +9,8 @@ from kits import Kit, noise, run_python
 from reference import assert_right, assert_same_bits, rotate_at
 
 import ropekit
-from ropekit import _direct
+from ropekit import _core
+from ropekit._call import Call
 
 
 def test_the_thread_count_changes_no_bits():
@@ -18,8 +19,13 @@ def test_the_thread_count_changes_no_bits():
 
     def results(threads):
         ropekit.set_num_threads(threads)
-        grads = _direct.norm_backward(rope, x, None, (None,) * 5, norm, x[::-1], None)
-        return [rope(x), rope(x, norm=norm), *rope.tables(np.arange(1001)), *grads[::2]]
+        grads = _core.norm_backward(Call(x, rope=rope, q_weight=norm.q_weight), x[::-1], None)
+        return [
+            rope(x, layout="thd"),
+            rope(x, norm=norm, layout="thd"),
+            *rope.tables(np.arange(1001)),
+            *grads[::2],
+        ]
 
     before = ropekit.info()["num_threads"]
     try:
@@ -41,7 +47,7 @@ def test_several_threads_share_one_rope(kit):
     rope, x = ropekit.Rope(128), kit.put(noise((1, 8, 128), "bfloat16"))
 
     def call(position):
-        return kit.get(rope(x, offsets=position))
+        return kit.get(rope(x, offsets=position, layout="thd"))
 
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(call, range(200)))
@@ -60,14 +66,15 @@ def test_one_token_starts_no_thread_and_a_forked_child_does_not_hang():
         ropekit.set_num_threads(2)
         workers = ropekit.info()["num_threads"] - 1  # 0 in a build without OpenMP
         before = threads()
-        rope(x[:1], offsets=5)
+        rope(x[:1], offsets=5, layout="thd")
         assert threads() == before
-        wanted = rope(x)
+        wanted = rope(x, layout="thd")
         assert threads() == before + workers
 
         if (child := os.fork()) == 0:
             signal.alarm(30)
-            os._exit(0 if np.array_equal(rope(x), wanted) and threads() == 1 else 1)
+            found = rope(x, layout="thd")
+            os._exit(0 if np.array_equal(found, wanted) and threads() == 1 else 1)
         assert os.waitpid(child, 0)[1] == 0
     """)
 
@@ -79,14 +86,14 @@ def test_a_call_runs_on_the_current_stream(module):
     torch, kit = Kit("torch", "cuda").module, Kit(module, "cuda")
     rope, x = ropekit.Rope(128), noise((5, 2, 128))
     q = kit.put(x)
-    rope(q)  # loads the kernel
+    rope(q, layout="thd")  # loads the kernel
     torch.cuda.synchronize()
     side = torch.cuda.Stream() if module == "torch" else kit.module.cuda.Stream(non_blocking=True)
     with side:
         kit.get(q)
         with torch.cuda.stream(torch.cuda.default_stream()):
             torch.cuda._sleep(10**9)
-        found = kit.get(rope(q, offsets=3, inplace=True))
+        found = kit.get(rope(q, offsets=3, inplace=True, layout="thd"))
     torch.cuda.synchronize()
     assert_right(found, rotate_at(x, np.arange(5) + 3))
 

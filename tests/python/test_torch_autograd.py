@@ -1,5 +1,7 @@
 """Gradients of eager calls, and what autograd must notice or refuse."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -63,7 +65,17 @@ def test_either_result_may_go_unused(name, side, device):
 
 
 @pytest.mark.parametrize("inplace", [False, True])
-@pytest.mark.parametrize("name", ["adjoint in blocks", "rope", "rope, norm", "norm with padding"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "adjoint in blocks",
+        "rope",
+        "rope, norm",
+        "norm with padding",
+        "joined heads, norm across",
+        "heads first, weight per head",
+    ],
+)
 def test_first_and_second_derivatives_match_finite_differences(name, inplace, device):
     inputs = CASES[name].inputs(device)
     call = CASES[name].function(device, inplace=inplace)
@@ -82,7 +94,7 @@ def test_eager_rounding_gives_the_bits_of_pytorchs_backward_pass(dtype, device):
     x = randn(5, 2, 8, device=device, dtype=dtype, grad=True)
     cos, sin, grad = (randn(5, heads, 8, device=device, dtype=dtype) for heads in (1, 1, 2))
     expected = x * cos + torch.cat((-x[..., 4:], x[..., :4]), -1) * sin
-    actual = ropekit.apply(x, cos=cos[:, 0], sin=sin[:, 0], rounding="eager")
+    actual = ropekit.apply(x, cos=cos[:, 0], sin=sin[:, 0], rounding="eager", layout="thd")
     assert torch.equal(
         torch.autograd.grad(actual, x, grad)[0], torch.autograd.grad(expected, x, grad)[0]
     )
@@ -112,10 +124,12 @@ def test_a_shared_zero_stride_gradient_is_left_alone_through_two_passes(reentran
         y = x.exp()
         return rotate(y).sum() + y.sum()
 
+    rope = functools.partial(ROPE, layout="thd")
+
     x = randn(3, 2, 8, device=device, grad=True)
     (expected,) = torch.autograd.grad(loss(lambda y: rotate_half(y, steps(device)), x), x)
     total = (
-        loss(ROPE, x) if reentrant is None else checkpoint(loss, ROPE, x, use_reentrant=reentrant)
+        loss(rope, x) if reentrant is None else checkpoint(loss, rope, x, use_reentrant=reentrant)
     )
     one = torch.ones_like(total)
     total.backward(one, retain_graph=True)
@@ -136,11 +150,15 @@ def test_the_norms_backward_pass_takes_a_zero_stride_gradient(device):
 
 def test_gradients_without_memory_or_lazily_negated_are_understood(device):
     x = randn(3, 2, 8, device=device, grad=True)
-    (torch.cat((x, ROPE(x))).sgn().sum() + x.sum()).backward()  # sgn's gradient has no memory
+    (
+        torch.cat((x, ROPE(x, layout="thd"))).sgn().sum() + x.sum()
+    ).backward()  # sgn's gradient has no memory
     assert_same(x.grad, torch.ones_like(x))
     negated = torch.complex(x, x).detach().conj().imag
     assert negated.is_neg()
-    assert_same(torch.autograd.grad(ROPE(x), x, negated)[0], rotate_half(-x, -steps(device)))
+    assert_same(
+        torch.autograd.grad(ROPE(x, layout="thd"), x, negated)[0], rotate_half(-x, -steps(device))
+    )
 
 
 def saved_by(function):
@@ -157,20 +175,22 @@ def test_a_rotation_saves_no_activations_and_a_norm_only_its_inputs(device):
         randn(8, device=device),
         steps(device),
     )
-    assert saved_by(lambda: ROPE(q, k)) == set()
+    assert saved_by(lambda: ROPE(q, k, layout="thd")) == set()
     assert saved_by(lambda: ROPE(q, k, positions=positions, inplace=True)) == {positions.data_ptr()}
-    assert saved_by(lambda: ropekit.apply(q, k, cos=cos, sin=sin)) == {
+    assert saved_by(lambda: ropekit.apply(q, k, cos=cos, sin=sin, layout="thd")) == {
         cos.data_ptr(),
         sin.data_ptr(),
     }
     norm = ropekit.Norm(weight, weight, eps=1e-6)
-    assert saved_by(lambda: ROPE(q, k, norm=norm)) == {x.data_ptr() for x in (q, k, weight)}
+    assert saved_by(lambda: ROPE(q, k, norm=norm, layout="thd")) == {
+        x.data_ptr() for x in (q, k, weight)
+    }
 
 
 def test_the_norms_backward_pass_is_one_fused_call(device, monkeypatch):
     calls = []
     fused = ropekit._core.norm_backward
-    monkeypatch.setattr(ropekit._core, "norm_backward", lambda *a: calls.append(fused(*a)))
+    monkeypatch.setattr(ropekit._core, "norm_backward", lambda *a: calls.append(a) or fused(*a))
     case = CASES["rope, norm"]
     results_and_gradients(case.function(device), case.inputs(device))
     assert len(calls) == 1
@@ -180,7 +200,7 @@ def test_slices_of_packed_qkv_are_rotated_in_place_with_gradients(device):
     x = randn(3, 5, 8, device=device, grad=True)
     qkv = x * 2
     q, k = qkv[:, :2], qkv[:, 2:4]
-    results = ROPE(q, k, inplace=True)
+    results = ROPE(q, k, inplace=True, layout="thd")
     assert results[0] is q
     assert results[1] is k
     expected = torch.cat((rotate_half(x[:, :4] * 2, steps(device)), x[:, 4:] * 2), 1)
@@ -190,9 +210,9 @@ def test_slices_of_packed_qkv_are_rotated_in_place_with_gradients(device):
 
 
 WRITES = {
-    "in place": lambda x, slots: ROPE(x[0], inplace=True),
-    "in place, as k": lambda x, slots: ROPE(x[0].clone(), x[0], inplace=True),
-    "out": lambda x, slots: ROPE(x[0].clone(), out=x[0]),
+    "in place": lambda x, slots: ROPE(x[0], inplace=True, layout="thd"),
+    "in place, as k": lambda x, slots: ROPE(x[0].clone(), x[0], inplace=True, layout="thd"),
+    "out": lambda x, slots: ROPE(x[0].clone(), out=x[0], layout="thd"),
     "store": lambda x, slots: ROPE(x[0].clone(), x[0].clone(), store=ropekit.Store(x, slots)),
     "shift": lambda x, slots: ROPE.shift(x, slots, 1),
 }
@@ -212,7 +232,7 @@ def test_autograd_notices_a_write_to_a_tensor_that_it_saved(write, in_mode, devi
 def test_autograd_notices_an_in_place_call_on_a_saved_result(device):
     y = randn(3, 2, 8, device=device, grad=True).exp()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        ROPE(y, inplace=True).sum().backward()
+        ROPE(y, inplace=True, layout="thd").sum().backward()
 
 
 def test_autograd_notices_positions_that_change_before_the_backward_pass(device):
@@ -233,7 +253,7 @@ def test_numpy_positions_may_change_before_the_backward_pass():
 
 def test_numpy_data_is_refused_beside_a_table_that_needs_a_gradient():
     with pytest.raises(TypeError, match="q must be a PyTorch tensor"):
-        ropekit.apply(np.ones((3, 2, 8)), angles=randn(3, 8, grad=True))
+        ropekit.apply(np.ones((3, 2, 8)), angles=randn(3, 8, grad=True), layout="thd")
 
 
 @pytest.mark.parametrize(
@@ -250,7 +270,7 @@ def test_a_refused_in_place_call_changes_neither_memory_nor_history(view, messag
     q, k = x * 1, view(x)
     before, history = (q.clone(), k.clone()), q.grad_fn
     with pytest.raises(ValueError, match=message):
-        ROPE(q, k, inplace=True)
+        ROPE(q, k, inplace=True, layout="thd")
     assert_same((q, k), before)
     assert q.grad_fn is history
 
@@ -258,11 +278,11 @@ def test_a_refused_in_place_call_changes_neither_memory_nor_history(view, messag
 def test_a_parameter_is_an_ordinary_leaf(device):
     parameter = torch.nn.Parameter(randn(3, 2, 8, device=device))
     expected = rotate_half(parameter, steps(device))
-    assert type(ROPE(parameter)) is torch.Tensor
-    assert ROPE(parameter).requires_grad
+    assert type(ROPE(parameter, layout="thd")) is torch.Tensor
+    assert ROPE(parameter, layout="thd").requires_grad
     with torch.no_grad():
-        assert not ROPE(parameter).requires_grad
-        ROPE(parameter, inplace=True)
+        assert not ROPE(parameter, layout="thd").requires_grad
+        ROPE(parameter, inplace=True, layout="thd")
     assert_same(parameter.data, expected)
     assert parameter._version == 1
 
@@ -282,7 +302,7 @@ def test_inference_tensors_work_but_are_never_saved(device):
 
 
 WITHOUT_DERIVATIVE = {
-    "out": lambda x, at: ROPE(x[0], out=torch.empty_like(x[0])),
+    "out": lambda x, at: ROPE(x[0], out=torch.empty_like(x[0]), layout="thd"),
     "store": lambda x, at: ROPE(x[0], x[0], store=ropekit.Store(torch.empty_like(x), at)),
     "shift": lambda x, at: ROPE.shift(x, at, 1),
     "positions": lambda x, at: ROPE(x[0].detach(), positions=x[0, :, 0, 0]),
@@ -306,7 +326,7 @@ def test_learned_frequencies_and_an_adjoint_norm_are_refused(device):
         ropekit.Rope(8, inv_freq=randn(4, device=device, grad=True))
     norm = ropekit.Norm(randn(8, device=device, grad=True), eps=1e-6)
     with pytest.raises(ValueError, match="adjoint cannot be combined with norm"):
-        ROPE(randn(3, 2, 8, device=device), norm=norm, adjoint=True)
+        ROPE(randn(3, 2, 8, device=device), norm=norm, adjoint=True, layout="thd")
 
 
 def test_the_backward_pass_keeps_axes_and_the_sequence_length(device):
@@ -321,7 +341,9 @@ def test_no_tokens_give_zero_gradients(device):
     x, weight, angles = (
         randn(*shape, device=device, grad=True) for shape in ((0, 2, 8), (8,), (3, 8))
     )
-    ropekit.apply(x, angles=angles, norm=ropekit.Norm(weight, eps=1e-6)).sum().backward()
+    ropekit.apply(
+        x, angles=angles, norm=ropekit.Norm(weight, eps=1e-6), layout="thd"
+    ).sum().backward()
     assert x.grad.shape == x.shape
     assert_same((weight.grad, angles.grad), (torch.zeros_like(weight), torch.zeros_like(angles)))
 
@@ -329,6 +351,6 @@ def test_no_tokens_give_zero_gradients(device):
 def test_numpy_tables_in_bfloat16_serve_a_tensor_that_requires_a_gradient():
     q = torch.ones(1, 1, 2, requires_grad=True)
     cos, sin = np.full((1, 1), 0.5, "bfloat16"), np.full((1, 1), 0.25, "bfloat16")
-    result = ropekit.apply(q, cos=cos, sin=sin, rotary_dim=2)
+    result = ropekit.apply(q, cos=cos, sin=sin, rotary_dim=2, layout="thd")
     result.sum().backward()
     assert (result.tolist(), q.grad.tolist()) == ([[[0.25, 0.75]]], [[[0.75, 0.25]]])

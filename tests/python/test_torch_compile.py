@@ -29,7 +29,13 @@ def compiled(function, backend="aot_eager", dynamic=False):
 
 @pytest.mark.parametrize(
     ("name", "inplace"),
-    [("packed with padding", False), ("rope", True), ("norm across heads", True)],
+    [
+        ("packed with padding", False),
+        ("rope", True),
+        ("norm across heads", True),
+        ("joined heads", False),
+        ("heads first, weight per head", False),
+    ],
 )
 def test_compiled_gradients_are_those_of_the_separate_steps(name, inplace, device):
     case = CASES[name]
@@ -70,7 +76,7 @@ def test_a_compiled_norm_in_place_on_its_own_input_keeps_the_old_values(device):
     x, weight = randn(3, 2, 8, device=device, grad=True), randn(8, device=device, grad=True)
 
     def function(x, inplace):
-        return ROPE(x, norm=ropekit.Norm(weight, eps=1e-6), inplace=inplace)
+        return ROPE(x, norm=ropekit.Norm(weight, eps=1e-6), inplace=inplace, layout="thd")
 
     expected = torch.autograd.grad(function(x, False), (x, weight), x)
     result = compiled(function, "inductor")(x * 1, True)
@@ -79,7 +85,7 @@ def test_a_compiled_norm_in_place_on_its_own_input_keeps_the_old_values(device):
 
 def test_packed_qkv_compiles_once_for_all_lengths_and_is_not_copied(device):
     with forward_ad.dual_level():  # from here on, the ops look for tangents in every call
-        ROPE(forward_ad.make_dual(*torch.ones(2, 1, 1, 8)))
+        ROPE(forward_ad.make_dual(*torch.ones(2, 1, 1, 8)), layout="thd")
 
     def step(qkv, caches, positions, slots, past):
         q, k, v = qkv[:, :4], qkv[:, 4:6], qkv[:, 6:]
@@ -115,7 +121,7 @@ def test_store_out_shift_and_tables_compile(device):
         results = ROPE(q, k, store=ropekit.Store(cache, slots))
         ROPE.shift(cache, slots, slots)
         ROPE.shift(cache, slots[:1], q.shape[0])
-        ROPE(q, out=out, offsets=q.shape[0])
+        ROPE(q, out=out, offsets=q.shape[0], layout="thd")
         return results, ROPE.tables(slots), ROPE.tables(slots, dtype=torch.float64), cache, out
 
     q, k = randn(3, 2, 8, device=device), randn(3, 1, 8, device=device)
@@ -129,7 +135,7 @@ def test_checkpointing_and_functorch_compile(device):
     (expected,) = torch.autograd.grad(rotate_half(x.exp(), at).sin().sum(), x)
 
     def loss(x):
-        return ROPE(x.exp()).sin().sum()
+        return ROPE(x.exp(), layout="thd").sin().sum()
 
     compiled(lambda x: checkpoint(loss, x, use_reentrant=False))(x).backward()
     assert_same(x.grad, expected)
@@ -140,7 +146,7 @@ def test_compiled_forward_mode_never_drops_a_tangent(device):
     def tangent(x):
         with forward_ad.dual_level():
             return forward_ad.unpack_dual(
-                ROPE(forward_ad.make_dual(x, x)) + forward_ad.make_dual(x, x)
+                ROPE(forward_ad.make_dual(x, x), layout="thd") + forward_ad.make_dual(x, x)
             ).tangent
 
     x = randn(3, 2, 8, device=device)
@@ -218,7 +224,7 @@ class Layer(torch.nn.Module):
 
     def forward(self, x, positions):
         y = self.rope(x, positions=positions)
-        return self.rope(y, offsets=x.shape[0], inplace=True)
+        return self.rope(y, offsets=x.shape[0], inplace=True, layout="thd")
 
 
 def exported(device, strict):
@@ -257,14 +263,15 @@ def test_a_new_process_that_imports_ropekit_first_loads_a_program_and_compiles(t
     code = """
 import importlib.util, sys
 import numpy, ropekit
-ropekit.Rope(8)(numpy.ones((3, 2, 8)), inplace=True)
+ropekit.Rope(8)(numpy.ones((3, 2, 8)), inplace=True, layout="thd")
 assert importlib.util.find_spec("torch") and "torch" not in sys.modules
 import torch
 assert "torch._dynamo" not in sys.modules
 x, at, expected = torch.load(sys.argv[1] + "/data.pt")
 program = torch.export.load(sys.argv[1] + "/layer.pt2")
 rope = ropekit.Rope(8)
-assert torch.equal(torch.compile(lambda x: rope(x), fullgraph=True, backend="eager")(x), rope(x))
+rotate = lambda x: rope(x, layout="thd")
+assert torch.equal(torch.compile(rotate, fullgraph=True, backend="eager")(x), rotate(x))
 torch.testing.assert_close(program.module()(x, at), expected)
 """
     run_python(code, tmp_path)
@@ -275,7 +282,8 @@ def test_the_first_call_may_be_compiled_when_torch_was_imported_first():
     run_python("""
 import torch, ropekit
 rope, x = ropekit.Rope(8), torch.randn(3, 2, 8)
-assert torch.equal(torch.compile(lambda x: rope(x), fullgraph=True, backend="eager")(x), rope(x))
+rotate = lambda x: rope(x, layout="thd")
+assert torch.equal(torch.compile(rotate, fullgraph=True, backend="eager")(x), rotate(x))
 """)
 
 

@@ -15,11 +15,17 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch_cases import CASES, assert_same, randn, rotate_half
+from torch_cases import CASES, NormedAttention, assert_same, randn, rotate_half
 
 import ropekit
+
+try:
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+except ImportError:  # before PyTorch 2.6
+    from torch.distributed._composable.fsdp import fully_shard
+    from torch.distributed._tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 ROPE = ropekit.Rope(8)
 EXAMPLE = Path(__file__).parents[2] / "examples" / "context_parallel.py"
@@ -84,13 +90,13 @@ def two_mesh_dimensions(mesh):
 
 def one_token_leaves_a_rank_empty(mesh):
     x = randn(1, 2, 8)
-    y = ROPE(distribute_tensor(x, mesh, [Shard(0)]), offsets=9)
+    y = ROPE(distribute_tensor(x, mesh, [Shard(0)]), offsets=9, layout="thd")
     assert_same(y.full_tensor(), rotate_half(x, torch.tensor([9])))
 
 
 def partial_sums(mesh):
     x = randn(3, 2, 8)
-    y = ROPE(DTensor.from_local(x, mesh, [Partial()]))
+    y = ROPE(DTensor.from_local(x, mesh, [Partial()]), layout="thd")
     assert_same(y.full_tensor(), rotate_half(2 * x, torch.arange(3)))
 
 
@@ -113,7 +119,7 @@ def in_place_without_gradients(mesh):
     x = randn(5, 2, 8)
     cut = distribute_tensor(x.clone(), mesh, [Shard(0)])
     version = cut._version
-    assert ROPE(cut, inplace=True) is cut
+    assert ROPE(cut, inplace=True, layout="thd") is cut
     assert cut._version > version
     assert_same(cut.full_tensor(), rotate_half(x, torch.arange(5)))
 
@@ -123,17 +129,55 @@ def refusals(mesh):
     cut = distribute_tensor(x, mesh, [Shard(0)])
     cache = distribute_tensor(randn(1, 4, 2, 8), mesh, [Shard(2)])
     for error, message, call in (
-        (ValueError, "inplace", lambda: ROPE(cut.redistribute(mesh, [Shard(2)]), inplace=True)),
+        (
+            ValueError,
+            "inplace",
+            lambda: ROPE(cut.redistribute(mesh, [Shard(2)]), inplace=True, layout="thd"),
+        ),
         (ValueError, "positions must fit the global shape", lambda: ROPE(cut, positions=at[:2])),
-        (ValueError, "k must have the tokens of q", lambda: ROPE(cut, cut[:2])),
+        (ValueError, "k must have the tokens of q", lambda: ROPE(cut, cut[:2], layout="thd")),
         (ValueError, "cu_seqlens", lambda: ROPE(cut, cu_seqlens=torch.tensor([0, 5]))),
-        (TypeError, "k must be a DTensor", lambda: ROPE(cut, x)),
-        (TypeError, "out does not take a DTensor", lambda: ROPE(cut, out=cut)),
+        (TypeError, "k must be a DTensor", lambda: ROPE(cut, x, layout="thd")),
+        (TypeError, "out does not take a DTensor", lambda: ROPE(cut, out=cut, layout="thd")),
         (TypeError, "store does not", lambda: ROPE(cut, cut, store=ropekit.Store(cache, at))),
         (TypeError, "shift does not", lambda: ROPE.shift(cache, at, 1)),
     ):
         with pytest.raises(error, match=message):
             call()
+
+
+def joined_heads(mesh):
+    """Two ranks take two heads of four each, but can't share three."""
+    for heads, communicates in ((4, False), (3, True)):
+        x = randn(2, 3, heads * 8)
+        cut = distribute_tensor(x, mesh, [Shard(2)])
+        with Collectives() as collectives:
+            y = ROPE(cut, layout="bsd")
+        assert (collectives.count > 0) == communicates
+        expected = rotate_half(x.unflatten(2, (heads, 8)), torch.arange(3))
+        assert_same(y.full_tensor(), expected.flatten(2))
+
+
+def one_offset_as_a_tensor(mesh):
+    x = randn(5, 2, 8)
+    y = ROPE(distribute_tensor(x, mesh, [Shard(0)]), offsets=torch.tensor(9), layout="thd")
+    assert_same(y.full_tensor(), rotate_half(x, torch.arange(5) + 9))
+
+
+def fsdp2_trains_the_norms(mesh):
+    model, plain = NormedAttention(), NormedAttention()
+    plain.load_state_dict(model.state_dict())
+    fully_shard(model, mesh=mesh)
+    optimizers = [torch.optim.SGD(m.parameters(), lr=0.1) for m in (model, plain)]
+    before = plain.k_norm.weight.clone()
+    for _ in range(2):
+        x = randn(3, 16)
+        for outputs, optimizer in zip((model(x), plain.reference(x)), optimizers, strict=True):
+            sum(y.sin().sum() for y in outputs).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert not torch.equal(plain.k_norm.weight, before)
+    assert_same([whole(p) for p in model.parameters()], list(plain.parameters()))
 
 
 def example(mesh):
@@ -168,6 +212,9 @@ SCENARIOS = {
     "sharded tables and positions": sharded_tables_and_positions,
     "in place without gradients": in_place_without_gradients,
     "refusals": refusals,
+    "joined heads": joined_heads,
+    "a 0-d offset": one_offset_as_a_tensor,
+    "FSDP2": fsdp2_trains_the_norms,
     "the example": example,
 }
 

@@ -72,11 +72,17 @@ def test_functorch_agrees_with_the_separate_steps(name, inplace, transform, devi
     assert_same(actual, TRANSFORMS[transform](scalar(case.reference))(inputs))
 
 
+@pytest.mark.parametrize("transform", ["jvp", "vmap of q and k", "vmap of grad"])
+@pytest.mark.parametrize("name", [name for name in CASES if CASES[name].layout in ("bsd", "htd")])
+def test_functorch_takes_the_other_3d_layouts(name, transform, device):
+    test_functorch_agrees_with_the_separate_steps(name, False, transform, device)
+
+
 def test_vmap_takes_one_of_q_and_k_or_the_positions(device):
     q, k = randn(4, 3, 2, 8, device=device), randn(3, 1, 8, device=device)
     at = torch.arange(12, device=device).reshape(4, 3)
     assert_same(
-        func.vmap(lambda q: ROPE(q, k))(q),
+        func.vmap(lambda q: ROPE(q, k, layout="thd"))(q),
         (rotate_half(q, at[0]), rotate_half(k, at[0]).expand(4, 3, 1, 8)),
     )
     assert_same(
@@ -100,7 +106,7 @@ def test_tangents_that_cannot_be_given_are_refused(device):
     with pytest.raises(ValueError, match="tables"):
         func.jvp(ROPE.tables, (at,), (at,))
     with pytest.raises(ValueError, match="out has no derivative"):
-        func.jvp(lambda x: ROPE(x, out=torch.empty_like(x)), (x,), (x,))
+        func.jvp(lambda x: ROPE(x, out=torch.empty_like(x), layout="thd"), (x,), (x,))
 
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
@@ -120,7 +126,7 @@ def test_a_vectorised_jacobian_matches_the_separate_steps(name, device):
 def test_functionalize_follows_a_call_on_a_slice(device):
     x = randn(4, 2, 8, device=device)
     expected = rotate_half(x[1:], torch.arange(3, device=device))
-    assert_same(func.functionalize(lambda x: ROPE(x[1:]))(x), expected)
+    assert_same(func.functionalize(lambda x: ROPE(x[1:], layout="thd"))(x), expected)
 
 
 def recording(base, hook):
@@ -138,11 +144,11 @@ def recording(base, hook):
 def test_modes_see_every_kind_of_call(base, hook, device):
     x, at = randn(1, 3, 2, 8, device=device), torch.arange(3, device=device)
     with recording(base, hook) as mode:
-        ROPE(x[0])
-        ROPE(x[0], inplace=True)
+        ROPE(x[0], layout="thd")
+        ROPE(x[0], inplace=True, layout="thd")
         ROPE.tables(at)
         ROPE.shift(x, at, at)
-        assert isinstance(ROPE(np.ones((3, 2, 8))), np.ndarray)
+        assert isinstance(ROPE(np.ones((3, 2, 8)), layout="thd"), np.ndarray)
     seen = [name.split(".")[1] for name in mode.seen if name.startswith("ropekit.")]
     assert seen == ["rotate", "rotate_", "tables", "shift_"]
 
@@ -161,7 +167,7 @@ def test_a_subclass_keeps_its_class(device):
         pass
 
     x = randn(3, 2, 8, device=device, grad=True)
-    y = ROPE(x.as_subclass(Tagged))
+    y = ROPE(x.as_subclass(Tagged), layout="thd")
     assert type(y) is Tagged
     assert y.requires_grad
     assert_same(y.as_subclass(torch.Tensor), rotate_half(x, torch.arange(3, device=device)))
@@ -184,10 +190,13 @@ def test_fake_and_meta_tensors_give_shapes_without_touching_memory(device):
 def test_a_lazily_negated_view_is_read_by_its_value_and_never_written(device):
     x, at = randn(3, 2, 8, device=device), torch.arange(3, device=device)
     negated = torch.complex(x, x).conj().imag
-    assert_same(ROPE(negated), rotate_half(-x, at))
-    assert_same(ropekit.apply(x, angles=negated[:, 0]), ropekit.apply(x, angles=-x[:, 0]))
+    assert_same(ROPE(negated, layout="thd"), rotate_half(-x, at))
+    assert_same(
+        ropekit.apply(x, angles=negated[:, 0], layout="thd"),
+        ropekit.apply(x, angles=-x[:, 0], layout="thd"),
+    )
     with pytest.raises(ValueError, match="lazily negated"):
-        ROPE(negated, inplace=True)
+        ROPE(negated, inplace=True, layout="thd")
     assert_same(negated, -x)
 
 
@@ -231,6 +240,7 @@ def test_a_module_that_holds_a_rope_is_copied_and_pickled(device):
         assert_same(module(x, at), rotate_half(x, at))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no jit.trace")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize("inplace", [False, True])
 def test_a_jit_trace_records_the_call(inplace, device):
@@ -269,4 +279,4 @@ def test_every_route_refuses_a_bad_argument_alike(keywords, error, message, in_m
         torch.device("cpu") if in_mode else torch.enable_grad(),
         pytest.raises(error, match=message),
     ):
-        ROPE(randn(3, 2, 8, grad=grad), **keywords)
+        ROPE(randn(3, 2, 8, grad=grad), **{"layout": "thd", **keywords})

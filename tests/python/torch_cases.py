@@ -8,7 +8,9 @@ import torch
 import ropekit
 
 # From [batch, sequence, heads, channels], and back.
-ORDERS = {"bshd": (0, 1, 2, 3), "bhsd": (0, 2, 1, 3), "sbhd": (1, 0, 2, 3)}
+ORDERS = {"bshd": (0, 1, 2, 3), "bhsd": (0, 2, 1, 3), "sbhd": (1, 0, 2, 3), "bsd": (0, 1, 2, 3)}
+# The same from [tokens, heads, channels].
+PACKED_ORDERS = {"thd": (0, 1, 2), "htd": (1, 0, 2)}
 
 
 def randn(*shape, device="cpu", dtype=torch.float64, grad=False):
@@ -42,13 +44,13 @@ def channels(pairing, width, blocks):
 
 @dataclass
 class Case:
-    """Two sequences of three tokens; or, as "thd", seven tokens."""
+    """Two sequences of three tokens; or, as "thd" or "htd", seven tokens."""
 
     source: str = "cos_sin"  # or "angles", or "rope"
     layout: str = "bshd"
     table: tuple = (6, 8)
     sizes: tuple = (8, 8)  # of the heads of q and k
-    norm: str | None = None  # "head" or "across"
+    norm: str | None = None  # "head", "across", or "per head" for a weight of [heads, head_size]
     window: dict = field(default_factory=dict)
     place: dict = field(default_factory=dict)
     adjoint: bool = False
@@ -58,11 +60,13 @@ class Case:
         torch.manual_seed(0)
         shapes = {}
         for name, heads, size in zip("qk", (2, 3), self.sizes, strict=True):
-            full = (2, 3, heads, size)
-            order = ORDERS.get(self.layout)
-            shapes[name] = (7, heads, size) if order is None else [full[dim] for dim in order]
+            full = (7, heads, size) if self.layout in PACKED_ORDERS else (2, 3, heads, size)
+            shapes[name] = [full[dim] for dim in (ORDERS | PACKED_ORDERS)[self.layout]]
+            if self.layout == "bsd":  # in which tables know only one head
+                shapes[name] = (2, 3, heads * size if self.source == "rope" else size)
+            weights = {"head": (size,), "across": (heads * size,), "per head": (heads, size)}
             if self.norm:
-                shapes[f"{name}_weight"] = (size if self.norm == "head" else heads * size,)
+                shapes[f"{name}_weight"] = weights[self.norm]
         names = {"cos_sin": ("cos", "sin"), "angles": ("angles",), "rope": ()}[self.source]
         shapes.update(dict.fromkeys(names, self.table))
         return {name: randn(*shape, device=device, grad=True) for name, shape in shapes.items()}
@@ -75,11 +79,12 @@ class Case:
         }
         keywords = {"layout": self.layout, "adjoint": self.adjoint, **place, **keywords}
         rope, window = ropekit.Rope(self.sizes[0], **self.window), self.window
+        over = "head" if self.norm == "per head" else None
 
         def call(q, k, q_weight=None, k_weight=None, **tables):
             norm = None
             if q_weight is not None:
-                norm = ropekit.Norm(q_weight, k_weight, eps=0.01, weight_offset=1.0)
+                norm = ropekit.Norm(q_weight, k_weight, eps=0.01, weight_offset=1.0, over=over)
             if keywords.get("inplace"):
                 q, k = q * 1, k * 1
             if tables:
@@ -94,7 +99,7 @@ class Case:
 
     def _places(self):
         """(sequence, position) of each token, batch first; None for padding."""
-        if self.layout == "thd":
+        if self.layout in PACKED_ORDERS:
             bounds = self.place.get("cu_seqlens", [0, 7])
             lengths = [end - start for start, end in itertools.pairwise(bounds)]
         else:
@@ -105,7 +110,9 @@ class Case:
             values = torch.tensor(values)
             if self.layout == "sbhd" and values.dim() == 2:
                 values = values.T
-            return values.expand((7,) if self.layout == "thd" else (2, 3)).flatten().tolist()
+            return (
+                values.expand((7,) if self.layout in PACKED_ORDERS else (2, 3)).flatten().tolist()
+            )
 
         offsets = self.place.get("offsets", 0)
         if "positions" in self.place:
@@ -115,20 +122,20 @@ class Case:
             found = [
                 (b, s + (offsets if isinstance(offsets, int) else offsets[b])) for b, s in found
             ]
-        return found + [None] * (7 - len(found) if self.layout == "thd" else 0)
+        return found + [None] * (7 - len(found) if self.layout in PACKED_ORDERS else 0)
 
     def _tokens(self, x, weight, tables, width):
-        order = ORDERS.get(self.layout, (0, 1, 2))
-        ordered = x.permute(order)
+        order = (ORDERS | PACKED_ORDERS)[self.layout]
+        ordered = x.reshape(2, 3, -1, self.sizes[0]) if self.layout == "bsd" else x.permute(order)
         tokens = [
             token if place is None else self._token(token, weight, tables, width, *place)
             for token, place in zip(ordered.flatten(0, -3), self._places(), strict=True)
         ]
-        return torch.stack(tokens).reshape(ordered.shape).permute(order)
+        return torch.stack(tokens).reshape(ordered.shape).permute(order).reshape(x.shape)
 
     def _token(self, x, weight, tables, width, sequence, position):
         if weight is not None:
-            rows = x.reshape(-1, len(weight))
+            rows = x.reshape(-1, weight.shape[-1])
             rows = rows / (rows.square().mean(-1, keepdim=True) + 0.01).sqrt()
             x = (rows * (weight + 1)).reshape(x.shape)
 
@@ -191,6 +198,11 @@ CASES = {
     "rope, norm": Case("rope", norm="head", window={"rotary_dim": 4}, place={"offsets": 5}),
     "norm across heads": Case(layout="bhsd", norm="across"),
     "norm with padding": Case("angles", "thd", norm="across", place={**PACKED, "offsets": 2}),
+    "joined heads": Case("rope", "bsd", norm="head", place={"offsets": [4, 1]}),
+    "joined heads, norm across": Case("rope", "bsd", norm="across"),
+    "one joined head": Case(layout="bsd", table=(2, 5, 8), norm="head", place={"offsets": 2}),
+    "heads first": Case("rope", "htd", place={"offsets": 3}),
+    "heads first, weight per head": Case(layout="htd", norm="per head", place=PACKED),
 }
 IN_PLACE_CASES = [name for name in CASES if not name.startswith("to half")]
 
@@ -211,3 +223,30 @@ def results_and_gradients(function, inputs, sides=(0, 1)):
 
 def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=1e-10, atol=1e-10)
+
+
+class NormedAttention(torch.nn.Module):
+    """Makes its Norm once, from modules."""
+
+    def __init__(self, shape=8, eps=0.01, **options):
+        super().__init__()
+        self.projection = torch.nn.Linear(16, 32)
+        self.q_norm, self.k_norm = (torch.nn.RMSNorm(shape, eps, **options) for _ in "qk")
+        for parameter in self.parameters():
+            torch.nn.init.normal_(parameter)
+        self.rope, self.norm = ropekit.Rope(8), ropekit.Norm(self.q_norm, self.k_norm)
+        self.double()
+
+    def forward(self, x):
+        q, k = self.projection(x).view(-1, 2, 2, 8).unbind(1)
+        return self.rope(q, k, layout="thd", norm=self.norm)
+
+    def reference(self, x):
+        q, k = self.projection(x).view(-1, 2, 2, 8).unbind(1)
+        return tuple(
+            rotate_half(
+                norm(y.reshape(-1, *norm.normalized_shape)).view_as(y),
+                torch.arange(len(x), device=x.device),
+            )
+            for norm, y in ((self.q_norm, q), (self.k_norm, k))
+        )

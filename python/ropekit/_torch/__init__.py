@@ -1,21 +1,22 @@
 """PyTorch support. It is imported only after the program has imported PyTorch.
 
-routes       chooses the direct route, autograd or the ops for each call
-state        the questions to PyTorch that this choice rests on
-rotation     a call as one flat record, which is also the ops' argument list
+routes       sends each call straight to the extension, through autograd, or through the ops
+internals    every private name of PyTorch that ropekit uses
+modules      reads a Norm's torch.nn modules
+schemas      the ops' arguments, and their conversion to and from a Call
+arguments    checks and converts values for the ops
 ops          the registered ops
-autograd     records calls for autograd
+autograd     records eager calls for autograd
+op_autograd  the ops' autograd kernels
 derivatives  what autograd then computes, mostly with the kernels
-composed     the part of that which is composed of PyTorch operations
+composed     the call and its derivatives in PyTorch operations
+operands     q or k alone, and their heads in each layout
 batching     vmap
 sharding     DTensor
+onnx         torch.onnx.export
 """
 
-import torch
+from ropekit._torch import batching, op_autograd
 
-from ropekit import _arrays
-from ropekit._torch import autograd, batching
-
-_arrays.adopt_torch(torch)
-autograd.register()
+op_autograd.register()
 batching.register()

@@ -1,38 +1,35 @@
-"""Records rotations for autograd: in eager calls, and as the ops' autograd kernels."""
+"""Records a call for autograd, with a function whose backward pass is `derivatives.gradients`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
+from operator import itemgetter
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd import forward_ad
 
-from ropekit._arrays import mark_written
-from ropekit._torch import derivatives, ops
-from ropekit._torch.rotation import (
-    DIFFERENTIABLE,
-    TENSORS,
-    MaybeTensor,
-    Pair,
-    Rotation,
-    narrowed,
-    run,
-)
-from ropekit._torch.state import (
-    AUTOGRAD,
-    OPS,
-    may_have_tangents,
-    need_dispatcher,
-    need_gradient,
-    route_of,
-)
+from ropekit import _core
+from ropekit._arrays import Array
+from ropekit._call import FIELDS, Call, Pair, replace
+from ropekit._torch import arguments, derivatives, internals, routes
+from ropekit._torch.derivatives import DIFFERENTIABLE
+from ropekit._torch.operands import narrowed, operands_of
+from ropekit._torch.schemas import INPUTS
 
-# Looking for tangents is slow, so the ops do it only inside a dual level. But a compiled graph
-# enters its level unseen by Python. Its first trace is seen, and after that the ops always look.
-_met_dual_tensor = False
+
+def _getter(names: Iterable[str], among: tuple[str, ...] = FIELDS) -> Callable[[Any], Any]:
+    return itemgetter(*map(among.index, names))
+
+
+# A function keeps a call in pieces, since its tensors must go through save_for_backward.
+_DATA, _FLAGS = ("q", "k"), ("adjoint", "inplace")
+_OTHER_TENSORS = tuple(name for name in INPUTS if name not in _DATA)
+_SETTINGS = tuple(name for name in FIELDS if name not in INPUTS + _FLAGS)
+_other_tensors_of, _settings_of = _getter(_OTHER_TENSORS), _getter(_SETTINGS)
+_in_field_order = _getter(FIELDS, among=_DATA + _OTHER_TENSORS + _FLAGS + _SETTINGS)
+differentiable_of = _getter(DIFFERENTIABLE)
+_learnable_of = _getter(name for name in DIFFERENTIABLE if name not in _DATA)
 
 
 def refuse_gradient(name: str) -> NoReturn:
@@ -42,249 +39,182 @@ def refuse_gradient(name: str) -> NoReturn:
     )
 
 
-def _refuse_learned_positions(call: Rotation) -> None:
-    if call.positions is not None and call.positions.requires_grad:
+def need_gradient(values: Iterable[Any]) -> bool:
+    if torch.is_grad_enabled():
+        for value in values:
+            if value is not None and isinstance(value, Tensor) and value.requires_grad:
+                return True
+    return False
+
+
+def refuse_writes_with_gradient(call: Call) -> None:
+    if need_gradient(call):
+        refuse_gradient("out" if call.k_cache is None else "store")
+
+
+def refuse_learned_positions(call: Call) -> None:
+    if isinstance(call.positions, Tensor) and call.positions.requires_grad:
         raise ValueError("positions must not require a gradient; detach them, or learn angles")
 
 
-def _save(ctx: Any, call: Rotation, needed: Sequence[bool]) -> None:
-    inputs = call[:2] if derivatives.reads_inputs(call, needed) else (None, None)
-    ctx.save_for_backward(*inputs, *call[2:TENSORS])
-    if call.rope is None and call.rotary_dim is None:
-        call = call._replace(rotary_dim=call.q.shape[-1])  # for a backward pass of k alone
-    ctx.settings = call[TENSORS:]
+def requiring_gradient(call: Call) -> set[str]:
+    pairs = zip(DIFFERENTIABLE, differentiable_of(call), strict=True)
+    return {name for name, value in pairs if isinstance(value, Tensor) and value.requires_grad}
 
 
-def _gradients(ctx: Any, grads: Sequence[MaybeTensor]) -> tuple[MaybeTensor, ...]:
-    call = Rotation(*ctx.saved_tensors, *ctx.settings)
-    # Some derivatives are zeros without memory, and a slice of those has a wild address.
-    grads = [None if grad is None or grad._is_zerotensor() else grad for grad in grads]
-    result = derivatives.gradients(
-        call, grads, ctx.needs_input_grad[:DIFFERENTIABLE], rotate_by_any_route
-    )
-    return (*result, None, None)
-
-
-class Rotate(torch.autograd.Function):
-    """Takes a call's differentiable fields, the call, and what runs it."""
+class RotateLinear(internals.SingleLevelFunction):  # type: ignore[misc]
+    """The usual eager call: no norm, and fixed angles. Its backward pass is the adjoint call."""
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Any:
-        call, runner = arguments[DIFFERENTIABLE:]
-        results = runner(call)
-        needed = ctx.needs_input_grad
-        _save(ctx, call, needed)
+    def forward(ctx: Any, q: Tensor, k: Array, call: Call) -> Pair:
+        results = _core.rotate(call, True)
+        ctx.save_for_backward(*_other_tensors_of(call))
+        ctx.rest = (not call.adjoint, False, *_settings_of(call))
         ctx.set_materialize_grads(False)
-        for side, result in enumerate(results):
-            if result is not None and not derivatives.depends(side, needed):
-                ctx.mark_non_differentiable(result)
         return results
 
     @staticmethod
-    def backward(ctx: Any, *grads: MaybeTensor) -> Any:
-        return _gradients(ctx, grads)
+    def backward(ctx: Any, *grads: Array) -> Any:
+        call = tuple.__new__(Call, _in_field_order(grads + ctx.saved_tensors + ctx.rest))
+        if call.q is not None:
+            return (*routes.rotate(call), None)
+        return None, None if call.k is None else routes.rotate(narrowed(call, ["k"]))[0], None
 
 
-class RotateInPlace(torch.autograd.Function):
-    """Records a write that has been made. Autograd allows only one result when it is a view."""
+def _save(ctx: Any, call: Call) -> None:
+    needed = zip(DIFFERENTIABLE, ctx.needs_input_grad, strict=False)
+    ctx.needed = {name for name, is_needed in needed if is_needed}
+    data = (call.q, call.k) if derivatives.reads_inputs(call, ctx.needed) else (None, None)
+    ctx.save_for_backward(*data, *_other_tensors_of(call))
+    ctx.rest = (call.adjoint, False, *_settings_of(call))
+
+
+def _gradients(ctx: Any, q_grad: Array, k_grad: Array) -> tuple[Array, ...]:
+    call = tuple.__new__(Call, _in_field_order(ctx.saved_tensors + ctx.rest))
+    found = derivatives.gradients(call, {"q": q_grad, "k": k_grad}, ctx.needed)
+    return (
+        *[found.get(name) if name in ctx.needed else None for name in DIFFERENTIABLE],
+        None,
+        None,
+    )
+
+
+class Rotate(internals.SingleLevelFunction):  # type: ignore[misc]
+    """Takes a call's differentiable fields, the call, and the function that runs it."""
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Any:
-        call, before = arguments[DIFFERENTIABLE:]
-        _save(ctx, call._replace(q=before), ctx.needs_input_grad)
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        call, run = inputs[-2:]
+        results = run(call)
+        _save(ctx, call)
+        ctx.set_materialize_grads(False)
+        for operand, result in zip(_DATA, results, strict=True):
+            if result is not None and not derivatives.depends(operand, ctx.needed):
+                ctx.mark_non_differentiable(result)
+        return results
+
+    backward = staticmethod(_gradients)
+
+
+class RotateInPlace(internals.SingleLevelFunction):  # type: ignore[misc]
+    """Records a finished write to q. Autograd allows only one result when it is a view."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        call, before = inputs[-2:]
+        _save(ctx, replace(call, {"q": before}))
         ctx.mark_dirty(call.q)
         return call.q
 
     @staticmethod
-    def backward(ctx: Any, *grads: MaybeTensor) -> Any:
-        return _gradients(ctx, (*grads, None))
+    def backward(ctx: Any, grad: Array) -> Any:
+        return _gradients(ctx, grad, None)
 
 
-def _record(call: Rotation, runner: Callable[[Rotation], Any]) -> Any:
-    _refuse_learned_positions(call)
-    # Function.apply only adds rules for functorch, whose levels reach the ops one at a time.
-    single_level: Any = super(torch.autograd.Function, Rotate)
-    return single_level.apply(*call[:DIFFERENTIABLE], call, runner)
+class Interrupted(internals.SingleLevelFunction):  # type: ignore[misc]
+    """Marks a tensor whose history may lack a write. It takes a call's differentiable fields."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, *others: Array) -> Tensor:
+        ctx.mark_dirty(q)
+        return q
+
+    @staticmethod
+    def backward(ctx: Any, grad: Array) -> NoReturn:
+        raise RuntimeError(
+            "a tensor was modified by an inplace operation of ropekit that was interrupted, so its "
+            "gradient is unknown"
+        )
 
 
-def _run_eagerly(call: Rotation) -> Pair:
-    try:
-        return run(call)
-    except (TypeError, ValueError, RuntimeError):
-        if not need_dispatcher(call[:TENSORS]):
-            raise
-    return ops.rotate(call)
-
-
-def rotate(call: Rotation) -> Pair:
-    results: Pair = _record(call, _run_eagerly)
+def rotate(call: Call) -> Pair:
+    """An eager call on ordinary tensors, of which some require a gradient."""
+    if call.q_out is not None or call.k_cache is not None:
+        refuse_writes_with_gradient(call)
+    if call.positions is not None:
+        refuse_learned_positions(call)
+    if call.offsets is not None and not isinstance(call.offsets, Tensor):
+        offset = arguments.tensor_or_integer(call.offsets, "offsets")[1]
+        call = replace(call, {"offsets": None, "offset": call.offset + offset})
+    if call.inplace:
+        return _rotate_in_place(call)
+    results: Pair
+    if _is_linear(call):
+        results = RotateLinear.apply(call.q, call.k, call)
+    else:
+        results = Rotate.apply(*differentiable_of(call), call, _run)
     return results
 
 
-def rotate_by_any_route(call: Rotation) -> Pair:
-    """The three routes again, for rotations that are part of another call."""
-    route = route_of(call[:TENSORS])
-    if route == OPS:
-        return ops.rotate(call)
-    return rotate(call) if route == AUTOGRAD else _run_eagerly(call)
+def _is_linear(call: Call) -> bool:
+    """Whether q and k need a gradient, and nothing else does or depends on them."""
+    if call.q_weight is not None or (call.rope is None and need_gradient(_learnable_of(call))):
+        return False
+    needs = getattr(call.q, "requires_grad", False)
+    return needs and (call.k is None or getattr(call.k, "requires_grad", False))
 
 
-def _requiring_gradient(call: Rotation) -> list[bool]:
-    return [isinstance(field, Tensor) and field.requires_grad for field in call[:DIFFERENTIABLE]]
+def _run(call: Call) -> Pair:
+    return _core.rotate(call, True)
 
 
-def _check_writable(call: Rotation) -> None:
+def _check_writable(call: Call, operands: list[str]) -> None:
     """Autograd would refuse these too, but only after the kernel has written."""
-    _refuse_learned_positions(call)
-    needed = _requiring_gradient(call)
-    for name, tensor in zip(call._fields, call[:TENSORS], strict=False):
+    for name in INPUTS:
+        tensor = getattr(call, name)
         if isinstance(tensor, Tensor) and tensor.is_inference():
             raise ValueError(f"{name} is an inference tensor, which autograd can't use; clone it")
-    for side, (name, tensor) in enumerate((("q", call.q), ("k", call.k))):
-        if tensor is None or not derivatives.depends(side, needed):
-            continue
-        base = tensor if tensor._base is None else tensor._base
+    for name in operands:
+        tensor = arguments.require_tensor(getattr(call, name), name)
+        base = internals.base_of(tensor)
         if tensor.requires_grad and (base.is_leaf or tensor.is_leaf):
             raise ValueError(
                 f"{name} is a leaf that requires a gradient, or a view of one, so it can't be "
                 "rotated in place"
             )
-        creation = torch._C._autograd
-        if base is not tensor and creation._get_creation_meta(tensor).name != "DEFAULT":
+        if base is not tensor and not internals.is_writable_view(tensor):
             raise ValueError(
                 f"{name} is a view that autograd lets nothing write in place, such as one from "
                 "split, chunk or unbind; take it by slicing"
             )
 
 
-def rotate_in_place(call: Rotation) -> Pair:
-    _check_writable(call)
-    needed = _requiring_gradient(call)
-    calls = [
-        narrowed(call, [side])
-        for side in (0, 1)
-        if call[side] is not None and derivatives.depends(side, needed)
-    ]
+def _rotate_in_place(call: Call) -> Pair:
+    needed = requiring_gradient(call)
+    operands = [name for name in operands_of(call) if derivatives.depends(name, needed)]
+    _check_writable(call, operands)
+    parts = [narrowed(call, [name]) for name in operands]
     keeps_inputs = derivatives.reads_inputs(call, needed)
-    inputs = [part.q.clone() if keeps_inputs else part.q for part in calls]
-    run(call, (call.q, call.k))
-    for part, before in zip(calls, inputs, strict=True):
-        RotateInPlace.apply(*part[:DIFFERENTIABLE], part, before)  # type: ignore[no-untyped-call]
-    return call.q, call.k
-
-
-def _below_autograd(op: Any, *arguments: Any) -> Any:
-    with torch._C._AutoDispatchBelowAutograd():
-        return op(*arguments)
-
-
-def _tangents(arguments: Sequence[Any]) -> list[MaybeTensor]:
-    return [torch._unpack_dual(value, 0)[1] if _is_real(value) else None for value in arguments]
-
-
-def _is_real(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.is_floating_point()
-
-
-def _have_tangent(arguments: Sequence[Any]) -> bool:
-    global _met_dual_tensor
-    if not _met_dual_tensor and not may_have_tangents():
-        return False
-    from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
-
-    # Looking makes a view of each tensor. Inductor fails if those turn up in its graph.
-    with disable_proxy_modes_tracing():
-        found = any(tangent is not None for tangent in _tangents(arguments))
-    if found and not torch._C._are_functorch_transforms_active():
-        _met_dual_tensor = True
-    return found
-
-
-def _record_op(call: Rotation) -> Any:
-    if not need_gradient(call[:TENSORS]):
-        return _below_autograd(ops.rotate_op, *call)
-    forward_mode = torch._C._is_fwd_grad_enabled()
-
-    # A Function turns both modes off, but functorch's outer levels have yet to record this call.
-    def runner(call: Rotation) -> Any:
-        with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(forward_mode):
-            return _below_autograd(ops.rotate_op, *call)
-
-    with enable_single_level_autograd_function(), forward_ad._set_fwd_grad_enabled(False):
-        return _record(call, runner)
-
-
-def _rotate_kernel(*arguments: Any) -> Any:
-    call = Rotation(*arguments)
-    results = list(_record_op(call))
-    if not _have_tangent(call[:TENSORS]):
-        return tuple(results)
-
-    # Function.jvp would run with forward mode off, and so give zeros for a jvp of a jvp.
-    found = _tangents(call[:TENSORS])
-    tangents = Rotation(*found, *call[TENSORS:])
-    if tangents.positions is not None:
-        raise ValueError("positions must not have a tangent; detach them, or pass angles")
-    primals = Rotation._make(
-        torch._unpack_dual(field, 0)[0] if _is_real(field) else field for field in arguments
-    )
-    moving = [tangent is not None for tangent in found]
-    for side in (0, 1):
-        if call[side] is not None and derivatives.depends(side, moving):
-            part = narrowed(primals, [side])
-            tangent = derivatives.tangent(part, narrowed(tangents._replace(rotary_dim=0), [side]))
-            results[side] = torch._make_dual(results[side], tangent, 0)
-    return tuple(results)
-
-
-def with_own_inputs(call: Rotation) -> Rotation:
-    """The call on copies of q and k, if its backward pass may read them after they are gone."""
-    # Under functorch, requires_grad speaks only for the innermost transform.
-    transformed = may_have_tangents()
-    if not transformed and not derivatives.reads_inputs(call, _requiring_gradient(call)):
-        return call
-    copy = torch.clone if transformed or _have_tangent(call[:2]) else ops.snapshot
-    return call._replace(q=copy(call.q), k=None if call.k is None else copy(call.k))
-
-
-def write_by_copy(call: Rotation, out: Pair) -> None:
-    """A write that every transform can follow."""
-    for target, result in zip(out, ops.rotate(with_own_inputs(call)), strict=True):
-        if target is not None:
-            target.copy_(result)
-
-
-def _write_kernel(*arguments: Any) -> None:
-    if not need_gradient(arguments) and not _have_tangent(arguments):
-        _below_autograd(ops.rotate_, *arguments)
-        mark_written(*arguments[:4])
-        return
-    call, out, store = ops.unpack_write(*arguments)
-    if store is not None:
-        refuse_gradient("store")
-    if call.q is not out[0]:
-        refuse_gradient("out")
-    write_by_copy(call, out)
-
-
-def _without_derivative(op: Any, name: str, written: int = 0) -> Callable[..., Any]:
-    def kernel(*arguments: Any) -> Any:
-        if need_gradient(arguments) or _have_tangent(arguments):
-            refuse_gradient(name)
-        results = _below_autograd(op, *arguments)
-        mark_written(*arguments[:written])
-        return results
-
-    return kernel
-
-
-def register() -> None:
-    torch.library.register_autograd(ops.snapshot, lambda ctx, grad: grad, lib=ops.LIBRARY)
-    for op, kernel in (
-        (ops.rotate_op, _rotate_kernel),
-        (ops.rotate_, _write_kernel),
-        (ops.norm_backward, _without_derivative(ops.norm_backward, "the norm's backward pass")),
-        (ops.tables, _without_derivative(ops.tables, "tables(positions)")),
-        (ops.shift_, _without_derivative(ops.shift_, "shift", written=1)),
-    ):
-        ops.LIBRARY.impl(op, kernel, "Autograd")
+    inputs = [part.q.clone() if keeps_inputs else part.q for part in parts]
+    versions = [internals.version_of(part.q) for part in parts]
+    try:
+        results = _run(call)
+        for part, before in zip(parts, inputs, strict=True):
+            RotateInPlace.apply(*differentiable_of(part), part, before)
+    except BaseException:
+        # A refusal writes nothing, but Ctrl-C can come between the write and its record.
+        for part, version in zip(parts, versions, strict=True):
+            if internals.version_of(part.q) != version:
+                Interrupted.apply(*differentiable_of(part))
+        raise
+    return results

@@ -1,6 +1,7 @@
-"""Derivatives that no kernel computes, composed of PyTorch operations and so differentiable again.
+"""A call and its derivatives, composed of PyTorch operations.
 
-They serve tables that need a gradient, and the norm's second and forward-mode derivatives.
+They serve tables that need a gradient, the norm's second and forward-mode derivatives, and ONNX.
+Each function takes a call on q alone.
 """
 
 from __future__ import annotations
@@ -8,121 +9,181 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ropekit._torch.rotation import MaybeTensor, Rotation, heads_dim
+from ropekit._arrays import Array
+from ropekit._call import Call
+from ropekit._torch.operands import heads_dim, join_heads, spans_heads, split_heads
 
 
-def _working_type(tensor: Tensor) -> torch.dtype:
-    return torch.float64 if tensor.dtype == torch.float64 else torch.float32
+def working_type(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def _sequence_and_index(call: Rotation) -> tuple[Tensor, Tensor]:
+def _sequence_and_index(call: Call) -> tuple[Tensor, Tensor]:
     """Of each token, in shapes that broadcast to the token dimensions."""
-    sizes = (call.q.shape[0], call.q.shape[2 if call.layout == "bhsd" else 1])
-    first = torch.arange(sizes[0], device=call.q.device)
-    if call.q.dim() == 4:
-        first, second = first[:, None], torch.arange(sizes[1], device=first.device)[None]
-        return (second, first) if call.layout == "sbhd" else (first, second)
+    layout = call.layout or "thd"
+    index = torch.arange(call.q.shape[layout.replace("t", "s").index("s")], device=call.q.device)
+    if "b" in layout:
+        sequence = torch.arange(call.q.shape[layout.index("b")], device=index.device)
+        if layout == "sbhd":
+            return sequence[None], index[:, None]
+        return sequence[:, None], index[None]
     if call.cu_seqlens is None:
-        return torch.zeros_like(first), first
+        return torch.zeros_like(index), index
+    # A token's sequence is the count of those that end at or before it, so padding belongs to the
+    # one after the last. ONNX has no searchsorted.
     boundaries = call.cu_seqlens.long()
-    # Padding belongs to the sequence after the last.
-    sequence = torch.searchsorted(boundaries[1:].contiguous(), first, right=True)
-    return sequence, first - boundaries[sequence]
+    ends = boundaries[1:].clamp(0, None).minimum(index.new_full((), index.shape[0]))
+    counts = index.new_zeros(index.shape[0] + 1).scatter_add(0, ends, torch.ones_like(ends))
+    sequence = counts[:-1].cumsum(0)
+    return sequence, index - boundaries[sequence]
 
 
-def _unless_padding(call: Rotation, value: Tensor, otherwise: Tensor | float) -> Tensor:
+def sequences_and_positions(call: Call, has_axes: bool = False) -> tuple[Tensor, Tensor]:
+    """As above, with the offsets. Given positions keep their dimension for the axes."""
+    sequence, position = _sequence_and_index(call)
+    if call.positions is not None:
+        is_column = call.layout == "sbhd" and call.positions.dim() == 1
+        position = call.positions[:, None] if is_column else call.positions
+        position = position.double() if position.is_floating_point() else position.long()
+    elif has_axes:
+        position = position[None]
+    if call.offsets is not None and (call.positions is not None or call.offsets.dim() == 0):
+        position = position + call.offsets
+    elif call.offsets is not None:
+        position = position + torch.nn.functional.pad(call.offsets, (0, 1))[sequence]
+    return sequence, position + call.offset
+
+
+def _unless_padding(call: Call, value: Tensor, otherwise: Tensor | float) -> Tensor:
     if call.cu_seqlens is None:
         return value
-    is_token = torch.arange(value.shape[0], device=value.device) < call.cu_seqlens[-1]
-    return torch.where(is_token[:, None, None], value, otherwise)
+    count = value.shape[1 if call.layout == "htd" else 0]
+    is_token = torch.arange(count, device=value.device) < call.cu_seqlens[-1]
+    return torch.where(is_token[:, None].unsqueeze(heads_dim(call)), value, otherwise)
 
 
 class RmsNorm:
     """The norm of a call's q, and its derivatives. Padding passes through."""
 
-    def __init__(self, call: Rotation) -> None:
+    def __init__(self, call: Call) -> None:
         self.call = call
-        self.across_heads = call.q_weight.numel() != call.q.shape[-1]
-        self.input = call.q.to(_working_type(call.q))
+        self.dims = (heads_dim(call), -1) if spans_heads(call) else (-1,)
+        self.input = split_heads(call, call.q).to(working_type(call.q.dtype))
         x = _unless_padding(call, self.input, 1.0)
-        self.scale = torch.rsqrt(self._mean(x * x) + call.eps)
+        self.scale = torch.rsqrt((x * x).mean(self.dims, keepdim=True) + call.eps)
         self.unit = x * self.scale
         self.weight = self._spread(call.q_weight) + call.weight_offset
 
-    def _mean(self, x: Tensor) -> Tensor:
-        return x.mean((heads_dim(self.call), -1) if self.across_heads else -1, keepdim=True)
-
     def _spread(self, weight: Tensor) -> Tensor:
         rows = weight.to(self.input.dtype).reshape(-1, self.input.shape[-1])
-        return rows[:, None] if self.call.layout == "bhsd" else rows
+        return rows[:, None] if heads_dim(self.call) == -3 else rows
 
     def _jacobian_times(self, vector: Tensor) -> Tensor:
         """The Jacobian of ``unit`` is symmetric, so this serves both modes."""
-        return self.scale * (vector - self.unit * self._mean(self.unit * vector))
+        projection = (self.unit * vector).mean(self.dims, keepdim=True)
+        return self.scale * (vector - self.unit * projection)
+
+    def _finished(self, of_tokens: Tensor, of_padding: Tensor) -> Tensor:
+        return join_heads(self.call, _unless_padding(self.call, of_tokens, of_padding))
 
     def result(self) -> Tensor:
-        return _unless_padding(self.call, self.unit * self.weight, self.input)
+        return self._finished(self.unit * self.weight, self.input)
 
-    def tangent(self, of_input: MaybeTensor, of_weight: MaybeTensor) -> Tensor:
-        passed = torch.zeros_like(self.input) if of_input is None else of_input.to(self.input.dtype)
+    def tangent(self, of_input: Array, of_weight: Array) -> Tensor:
+        if of_input is None:
+            passed = torch.zeros_like(self.input)
+        else:
+            passed = split_heads(self.call, of_input).to(self.input.dtype)
         tangent = self._jacobian_times(passed) * self.weight
         if of_weight is not None:
             tangent = tangent + self.unit * self._spread(of_weight)
-        return _unless_padding(self.call, tangent, passed)
+        return self._finished(tangent, passed)
 
     def gradients(self, grad: Tensor) -> list[Tensor]:
         """Those of the input and of the weight."""
-        q, weight = self.call.q, self.call.q_weight
+        q, weight, grad = self.call.q, self.call.q_weight, split_heads(self.call, grad)
         of_tokens = _unless_padding(self.call, grad, 0.0)
-        of_input = _unless_padding(self.call, self._jacobian_times(of_tokens * self.weight), grad)
+        of_input = self._finished(self._jacobian_times(of_tokens * self.weight), grad)
         of_weight = (of_tokens * self.unit).sum_to_size(self.weight.shape)
         return [of_input.to(q.dtype), of_weight.reshape(weight.shape).to(weight.dtype)]
 
 
-def _pairs(call: Rotation, x: Tensor, width: int, adjacent: bool) -> tuple[Tensor, ...]:
+def _normed(call: Call) -> Tensor:
+    """What the rotation reads, with a dimension for the heads."""
+    x = call.q.to(working_type(call.q.dtype)) if call.q_weight is None else RmsNorm(call).result()
+    return split_heads(call, x)
+
+
+def _window(call: Call, x: Tensor) -> tuple[int, int]:
+    """Its first channel, and its width."""
+    width = x.shape[-1] if call.rotary_dim is None else call.rotary_dim
+    return call.rotary_offset + (x.shape[-1] if call.rotary_offset < 0 else 0), width
+
+
+def _pairs(call: Call, window: Tensor, adjacent: bool) -> tuple[Tensor, ...]:
     """The first and the second channel of each pair, as ``[..., blocks, pairs in a block]``."""
-    window = x.narrow(-1, call.rotary_offset, width)
-    pairs = width // 2 // call.blocks
+    pairs = window.shape[-1] // 2 // call.blocks
     shape = (call.blocks, pairs, 2) if adjacent else (call.blocks, 2, pairs)
-    return window.reshape(*x.shape[:-1], *shape).unbind(-1 if adjacent else -2)
+    return window.reshape(*window.shape[:-1], *shape).unbind(-1 if adjacent else -2)
 
 
-def _sum_into_rows(call: Rotation, table: Tensor, per_token: Tensor) -> Tensor:
-    sequence, row = _sequence_and_index(call)
-    if call.positions is not None:
-        shared_column = call.layout == "sbhd" and call.positions.dim() == 1
-        row = (call.positions[:, None] if shared_column else call.positions).long()
-    if call.offsets is not None and call.positions is not None:
-        row = row + call.offsets
-    elif call.offsets is not None:
-        row = row + torch.nn.functional.pad(call.offsets, (0, 1))[sequence]
-    row = row + call.offset
+def rotate(call: Call, cos: Tensor, sin: Tensor) -> Tensor:
+    """The call's result, given each token's row of the tables."""
+    x = split_heads(call, call.q) if call.rounding == "eager" else _normed(call)
+    start, width = _window(call, x)
+    reads_adjacent, writes_adjacent = call.pairing != "half", call.pairing == "interleaved"
 
-    # Padding, and positions that a GPU has passed through, go to one extra row.
-    rows, width = table.shape[-2:]
-    spare = table.shape[:-1].numel()
-    counts = (row >= 0) & (row < rows)
+    def per_channel(rows: Tensor) -> tuple[Tensor, ...]:
+        rows = rows.to(x.dtype).unsqueeze(heads_dim(call))
+        if rows.shape[-1] == width:
+            return _pairs(call, rows, writes_adjacent)
+        return (rows.reshape(*rows.shape[:-1], call.blocks, width // 2 // call.blocks),) * 2
+
+    (cos_first, cos_second), (sin_first, sin_second) = per_channel(cos), per_channel(sin)
+    if call.adjoint:
+        reads_adjacent, writes_adjacent = writes_adjacent, reads_adjacent
+        sin_first, sin_second = -sin_second, -sin_first
+    first, second = _pairs(call, x[..., start : start + width], reads_adjacent)
+    halves = (first * cos_first - second * sin_first, second * cos_second + first * sin_second)
+    y = torch.stack(halves, -1 if writes_adjacent else -2).flatten(-3)
+    if width != x.shape[-1]:
+        y = torch.cat((x[..., :start], y, x[..., start + width :]), -1)
+    return join_heads(call, _unless_padding(call, y, x)).to(call.q.dtype)
+
+
+def flat_rows(call: Call, table: Tensor) -> tuple[Tensor, Tensor]:
+    """Each token's row among all the rows of a table, and whether the token has one."""
+    sequence, row = sequences_and_positions(call)
+    rows = table.shape[-2]
+    has_row = (row >= 0) & (row < rows)
     if call.cu_seqlens is not None:
-        counts = counts & (sequence < call.cu_seqlens.shape[0] - 1)
+        has_row = has_row & (sequence < call.cu_seqlens.shape[0] - 1)
     if table.dim() == 3 and table.shape[0] != 1:
         row = row + sequence * rows
-    row = torch.where(counts, row, spare).expand(per_token.shape[:-1])
+    return row, has_row
+
+
+def _sum_into_rows(call: Call, table: Tensor, per_token: Tensor) -> Tensor:
+    # Padding, and positions that a GPU has passed through, go to one extra row.
+    spare, width = table.shape[:-1].numel(), table.shape[-1]
+    row, has_row = flat_rows(call, table)
+    row = torch.where(has_row, row, spare).expand(per_token.shape[:-1])
     sums = per_token.new_zeros(spare + 1, width)
     sums = sums.index_add(0, row.reshape(-1), per_token.reshape(-1, width))
     return sums[:-1].reshape(table.shape)
 
 
-def table_gradients(call: Rotation, grad: Tensor) -> tuple[MaybeTensor, MaybeTensor, MaybeTensor]:
+def table_gradients(call: Call, grad: Tensor) -> tuple[Array, Array, Array]:
     """What q adds to the gradients of cos, sin and angles, before rounding to their type."""
     table = call.cos if call.angles is None else call.angles
-    width = call.q.shape[-1] if call.rotary_dim is None else call.rotary_dim
-    x = call.q.to(_working_type(call.q)) if call.q_weight is None else RmsNorm(call).result()
-    y = grad.to(x.dtype)
+    x = _normed(call)
+    y = split_heads(call, grad).to(x.dtype)
     if call.adjoint:  # <y, A'x> = <x, Ay>
         x, y = y, x
+    start, width = _window(call, x)
     interleaved = call.pairing == "interleaved"
-    x_first, x_second = _pairs(call, x, width, adjacent=call.pairing != "half")
-    y_first, y_second = _pairs(call, y, width, adjacent=interleaved)
+    x_first, x_second = _pairs(call, x.narrow(-1, start, width), call.pairing != "half")
+    y_first, y_second = _pairs(call, y.narrow(-1, start, width), interleaved)
 
     def gather(first: Tensor, second: Tensor) -> Tensor:
         per_pair = table.shape[-1] != width
@@ -134,14 +195,14 @@ def table_gradients(call: Rotation, grad: Tensor) -> tuple[MaybeTensor, MaybeTen
     of_sin = gather(-y_first * x_second, y_second * x_first)
     if call.angles is None:
         return of_cos, of_sin, None
-    angles = call.angles.to(_working_type(call.angles))
+    angles = call.angles.to(working_type(call.angles.dtype))
     return None, None, of_sin * angles.cos() - of_cos * angles.sin()
 
 
-def table_tangents(call: Rotation, tangents: Rotation) -> tuple[Tensor, Tensor]:
+def table_tangents(call: Call, tangents: Call) -> tuple[Tensor, Tensor]:
     """Those of cos and sin, from the ones in ``tangents``."""
     if call.angles is not None:
-        angles = call.angles.to(_working_type(call.angles))
+        angles = call.angles.to(working_type(call.angles.dtype))
         return -angles.sin() * tangents.angles, angles.cos() * tangents.angles
     zeros = torch.zeros_like(call.cos)
     return (

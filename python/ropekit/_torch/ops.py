@@ -12,144 +12,120 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ropekit import _direct
-from ropekit._stages import Store
-from ropekit._torch.rotation import (
-    TENSORS,
-    MaybeTensor,
-    Pair,
-    Rotation,
-    rope_of,
-    run,
-    run_norm_backward,
-)
+from ropekit import _core, _direct
+from ropekit._arrays import Array
+from ropekit._call import Call, Pair, replace
+from ropekit._torch.schemas import ROTATE, WRITE, Signature, rope_of
 
 LIBRARY: Any = torch.library.Library("ropekit", "DEF")  # type: ignore[no-untyped-call]
 
-# The fields of a Rotation that follow q.
-_REST = (
-    "Tensor? k, Tensor? q_weight, Tensor? k_weight, Tensor? cos, Tensor? sin, Tensor? angles, "
-    "Tensor? positions, Tensor? offsets, Tensor? cu_seqlens, SymInt offset, SymInt? seq_len, "
-    "str? layout, bool adjoint, float eps, float weight_offset, str? rope, str pairing, "
-    "SymInt? rotary_dim, SymInt rotary_offset, int blocks, str rounding"
-)
 
-
-def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+def _define(
+    name: str, parameters: str, results: str, kernel: Callable[..., Any], fake: Callable[..., Any]
+) -> Any:
+    LIBRARY.define(f"{name}({parameters}) -> {results}", tags=(torch.Tag.pt2_compliant_tag,))
     LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
     op = getattr(torch.ops.ropekit, name).default
-    names = [argument.name for argument in op._schema.arguments]
+    names = Signature(parameters).names
 
     # One meta tensor brings a whole eager call here. The extension checks all else when it runs.
-    def checked_fake(*arguments: Any) -> Any:
-        device = arguments[0].device
-        for argument_name, argument in zip(names, arguments, strict=True):
-            if isinstance(argument, Tensor) and argument.device != device:
+    def checked_fake(*values: Any) -> Any:
+        device = values[0].device
+        for argument, value in zip(names, values, strict=False):
+            if not isinstance(value, Tensor) or value.device == device:
+                continue
+            if value.dim() > 0 or value.device.type != "cpu":  # which counts as a number
                 raise ValueError(
-                    f"{argument_name} must be on the device of {names[0]}, {device}, "
-                    f"but is on {argument.device}"
+                    f"{argument} must be on the device of {names[0]}, {device}, "
+                    f"but is on {value.device}"
                 )
-        return fake(*arguments)
+        return fake(*values)
 
     torch.library.register_fake(op, checked_fake, lib=LIBRARY)
     return op
 
 
-def empty_results(call: Rotation) -> Pair:
-    return torch.empty_like(call.q), None if call.k is None else torch.empty_like(call.k)
+def _empty_like(tensor: Array) -> Array:
+    return None if tensor is None else torch.empty_like(tensor)
 
 
-def padded(results: Pair) -> tuple[Tensor, Tensor]:
+def padded(q: Tensor, k: Array) -> tuple[Tensor, Tensor]:
     """An op always returns the same count of tensors, so an empty one stands for a missing k."""
-    q, k = results
     return q, torch.empty(0, dtype=q.dtype, device=q.device) if k is None else k
 
 
 rotate_op = _define(
-    f"rotate(Tensor q, {_REST}) -> (Tensor, Tensor)",
-    lambda *call: padded(run(Rotation(*call))),
-    lambda *call: padded(empty_results(Rotation(*call))),
+    "rotate",
+    ROTATE.text,
+    "(Tensor, Tensor)",
+    lambda *values: padded(*_direct.rotate(ROTATE.call_of(values))),
+    lambda q, k, *rest: padded(_empty_like(q), _empty_like(k)),
 )
 
 
-def rotate(call: Rotation) -> Pair:
-    q, k = rotate_op(*call)
-    return q, None if call.k is None else k
+def _write(*values: Any) -> None:
+    _direct.rotate(WRITE.call_of(values))
 
 
-def unpack_write(
-    q_out: Tensor,
-    k_out: MaybeTensor,
-    k_cache: MaybeTensor,
-    v_cache: MaybeTensor,
-    slots: MaybeTensor,
-    v: MaybeTensor,
-    k_scale: float | None,
-    v_scale: float | None,
-    q: MaybeTensor,
-    k: MaybeTensor,
-    *rest: Any,
-) -> tuple[Rotation, Pair, Store | None]:
-    """The arguments of ``rotate_``, as those of `run`. Without q, the call is in place."""
-    call = Rotation(q_out, k_out, *rest) if q is None else Rotation(q, k, *rest)
-    store = None
-    if k_cache is not None:
-        store = Store(k_cache, slots, v=v, v_cache=v_cache, k_scale=k_scale, v_scale=v_scale)
-    return call, (q_out, k_out), store
-
-
-def _write(*arguments: Any) -> None:
-    run(*unpack_write(*arguments))
-
-
-rotate_ = _define(
-    "rotate_(Tensor(a!) q_out, Tensor(b!)? k_out, Tensor(c!)? k_cache, Tensor(d!)? v_cache, "
-    f"Tensor? slots, Tensor? v, float? k_scale, float? v_scale, Tensor? q, {_REST}) -> ()",
-    _write,
-    lambda *arguments: None,
-)
-
-
+write_op = _define("rotate_", WRITE.text, "()", _write, lambda *values: None)
 # PyTorch's own rule for these fails on optional outputs. The extension refuses them by name.
-LIBRARY.impl(rotate_, torch.library.fallthrough_kernel, "Negative")
+LIBRARY.impl(write_op, torch.library.fallthrough_kernel, "Negative")
+
+
+def rotate(call: Call) -> Pair:
+    """Runs a call that `schemas.checked` returned."""
+    if not call.inplace and call.q_out is None:
+        if call.k_cache is None:
+            q, k = rotate_op(*ROTATE.arguments_of(call))
+            return q, None if call.k is None else k
+        call = replace(call, {"q_out": _empty_like(call.q), "k_out": _empty_like(call.k)})
+    write_op(*WRITE.arguments_of(call))
+    return (call.q, call.k) if call.inplace else (call.q_out, call.k_out)
 
 
 # Inductor drops a clone and saves the original, even if that is a graph input and is overwritten.
-snapshot = _define("snapshot(Tensor x) -> Tensor", torch.clone, torch.empty_like)
+snapshot = _define("snapshot", "Tensor x", "Tensor", torch.clone, torch.empty_like)
 
 
-def _norm_backward(q_grad: Tensor, k_grad: MaybeTensor, *call: Any) -> list[Tensor]:
-    return run_norm_backward(Rotation(*call), q_grad, k_grad)
+def per_operand(q: Array, k: Array, q_weight: Array, k_weight: Array, *rest: Any) -> list[Tensor]:
+    """The order of norm_backward's results."""
+    return [tensor for tensor in (q, q_weight, k, k_weight) if tensor is not None]
 
 
-def _fake_norm_backward(q_grad: Tensor, k_grad: MaybeTensor, *call: Any) -> list[Tensor]:
-    q, k, q_weight, k_weight, *_ = call[:TENSORS]
-    return [torch.empty_like(tensor) for tensor in (q, q_weight, k, k_weight) if tensor is not None]
+def _norm_backward(q_grad: Tensor, k_grad: Array, *values: Any) -> list[Tensor]:
+    grads = per_operand(*_core.norm_backward(ROTATE.call_of(values), q_grad, k_grad))
+    # A stored call's weights may have been flattened.
+    pairs = zip(grads, per_operand(*values), strict=True)
+    return [grad if grad.dim() == x.dim() else grad.reshape(x.shape) for grad, x in pairs]
 
 
 norm_backward = _define(
-    f"norm_backward(Tensor q_out_grad, Tensor? k_out_grad, Tensor q, {_REST}) -> Tensor[]",
+    "norm_backward",
+    f"Tensor q_out_grad, Tensor? k_out_grad, {ROTATE.text}",
+    "Tensor[]",
     _norm_backward,
-    _fake_norm_backward,
+    lambda q_grad, k_grad, *values: [torch.empty_like(x) for x in per_operand(*values)],
 )
 
 tables = _define(
-    "tables(Tensor positions, SymInt? seq_len, str rope, ScalarType dtype) -> (Tensor, Tensor)",
+    "tables",
+    "Tensor positions, SymInt? seq_len, str rope, ScalarType dtype",
+    "(Tensor, Tensor)",
     lambda at, seq_len, rope, dtype: _direct.tables(rope_of(rope), at, dtype, seq_len),
     lambda at, seq_len, rope, dtype: _direct.empty_tables(rope_of(rope), at, dtype),
 )
 
 
 def _shift(
-    k_cache: Tensor, slots: Tensor, deltas: MaybeTensor, delta: int, seq_len: int | None, rope: str
+    k_cache: Tensor, slots: Tensor, deltas: Array, delta: int, seq_len: int | None, rope: str
 ) -> None:
     _direct.shift(rope_of(rope), k_cache, slots, delta if deltas is None else deltas, seq_len)
 
 
 shift_ = _define(
-    "shift_(Tensor(a!) k_cache, Tensor slots, Tensor? deltas, SymInt delta, SymInt? seq_len, "
-    "str rope) -> ()",
+    "shift_",
+    "Tensor(a!) k_cache, Tensor slots, Tensor? deltas, SymInt delta, SymInt? seq_len, str rope",
+    "()",
     _shift,
-    lambda *arguments: None,
+    lambda *values: None,
 )

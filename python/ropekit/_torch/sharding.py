@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ropekit._arrays import mark_written
-from ropekit._torch import autograd
-from ropekit._torch.rotation import TENSORS, MaybeTensor, Pair, Rotation, heads_dim, narrowed, run
-from ropekit._torch.state import DIRECT, need_dispatcher, route_of
+from ropekit._arrays import Array
+from ropekit._call import Call, Pair, replace
+from ropekit._torch import op_autograd, routes
+from ropekit._torch.operands import head_size, narrowed, operands_of, spans_heads
+from ropekit._torch.schemas import INPUTS
 
 try:
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
@@ -27,18 +28,23 @@ except ImportError:  # before PyTorch 2.5
     )
 
 
-def rotate(call: Rotation, inplace: bool) -> Pair:
+# A letter for each dimension. Packed tokens count as one sequence, and the last dimension of "bsd"
+# as its heads.
+_DIM_NAMES = {"bshd": "bshd", "sbhd": "sbhd", "bhsd": "bhsd", "htd": "hsd", "bsd": "bsh"}
+
+
+def rotate(call: Call) -> Pair:
     _check(call)
-    cuts = [_cuts(narrowed(call, [side])) for side in ([0] if call.k is None else [0, 1])]
+    cuts = [_cuts(narrowed(call, [name])) for name in operands_of(call)]
     if call.k is None or cuts[0] == cuts[1]:
-        return _rotate_alike(call, cuts[0], inplace)
+        return _rotate_alike(call, cuts[0])
     return (
-        _rotate_alike(narrowed(call, [0]), cuts[0], inplace)[0],
-        _rotate_alike(narrowed(call, [1]), cuts[1], inplace)[0],
+        _rotate_alike(narrowed(call, ["q"]), cuts[0])[0],
+        _rotate_alike(narrowed(call, ["k"]), cuts[1])[0],
     )
 
 
-def _check(call: Rotation) -> None:
+def _check(call: Call) -> None:
     """What the extension can't check, since it sees only shards."""
     for name, data in (("q", call.q), ("k", call.k)):
         if data is None:
@@ -47,7 +53,8 @@ def _check(call: Rotation) -> None:
             raise TypeError(f"{name} must be a DTensor when another argument is, but is plain")
         if data.dim() not in (3, 4):
             raise ValueError(f"{name} must have 3 or 4 dimensions, but has shape {data.shape}")
-    for name, tensor in zip(Rotation._fields[:TENSORS], call[:TENSORS], strict=True):
+    for name in INPUTS:
+        tensor = getattr(call, name)
         if isinstance(tensor, DTensor) and tensor.device_mesh != _mesh_of(call):
             raise ValueError(f"{name} must be on the mesh of q, but is on {tensor.device_mesh}")
     if call.k is not None and _tokens(call, call.k) != _tokens(call, call.q):
@@ -56,40 +63,61 @@ def _check(call: Rotation) -> None:
         )
 
 
-def _mesh_of(call: Rotation) -> Any:
-    q: Any = call.q
-    return q.device_mesh
+def _mesh_of(call: Call) -> Any:
+    return call.q.device_mesh
 
 
-def _dim_names(call: Rotation) -> str:
-    """A letter for each dimension of q. Packed tokens count as one sequence."""
-    if call.q.dim() == 3:
-        return "shd"
-    return call.layout if call.layout is not None and call.layout in ("sbhd", "bhsd") else "bshd"
+def _dim_names(call: Call) -> str:
+    """Those of q. The extension refuses a layout that doesn't suit it."""
+    names = _DIM_NAMES.get(call.layout or "thd", "shd")
+    return names if len(names) == call.q.dim() else "bshd"[-call.q.dim() :]
 
 
-def _tokens(call: Rotation, data: Tensor) -> list[int]:
+def _tokens(call: Call, data: Tensor) -> list[int]:
     return [data.shape[dim] for dim, name in enumerate(_dim_names(call)) if name in "bs"]
 
 
-def _cuts(call: Rotation) -> list[str]:
+def _cuts(call: Call) -> list[str]:
     """For each dimension of the mesh, the letter of the dimension of q that stays cut, or "-"."""
-    q: Any = call.q
-    spans_heads = call.q_weight is not None and call.q_weight.shape != q.shape[-1:]
-    independent = "bs" if spans_heads and q.shape[heads_dim(call)] > 1 else "bsh"
     # Subclasses of Shard order their pieces in other ways.
-    names = [_dim_names(call)[p.dim] if type(p) is Shard else "-" for p in q.placements]
+    names = [_dim_names(call)[p.dim] if type(p) is Shard else "-" for p in call.q.placements]
+    pieces = 1
+    for mesh_dim, name in enumerate(names):
+        pieces *= _mesh_of(call).size(mesh_dim) if name == "h" else 1
+    independent = "bsh" if _heads_are_independent(call, pieces) else "bs"
     return [name if name in independent else "-" for name in names]
+
+
+def _heads_are_independent(call: Call, pieces: int) -> bool:
+    """Whether each rank can work alone when the heads are cut into this many pieces."""
+    size, heads = head_size(call, call.q), call.q.shape[_dim_names(call).index("h")]
+    if call.layout == "bsd":
+        if heads % (size * pieces) != 0:
+            return False
+        heads //= size
+    if call.q_weight is None:
+        return True
+    if spans_heads(call):
+        return False
+    is_even = call.q_weight.shape == (heads * size,) and heads % pieces == 0
+    return is_even or call.q_weight.shape in ((size,), (heads, size))
+
+
+def _weight_dims(call: Call, weight: Array, data: Array) -> str:
+    """A weight per head is cut as the heads are."""
+    if weight is None or weight.shape == (head_size(call, data),):
+        return ""
+    return "h" if weight.dim() == 1 else "h."
 
 
 def _placements(cuts: list[str], dim_names: str) -> list[Any]:
     return [Shard(dim_names.index(cut)) if cut in dim_names else Replicate() for cut in cuts]
 
 
-def _local(call: Rotation, cuts: list[str], name: str, tensor: Any, dim_names: str) -> MaybeTensor:
+def _local(call: Call, cuts: list[str], name: str, tensor: Any, dim_names: str) -> Array:
     """This rank's part of a tensor whose last dimensions have these letters."""
-    if tensor is None:
-        return None
+    if tensor is None or (tensor.dim() == 0 and not isinstance(tensor, DTensor)):
+        return tensor
     letters = ("." * tensor.dim() + dim_names)[len(dim_names) :]
     for dim, letter in enumerate(letters):
         wanted = call.q.shape[_dim_names(call).index(letter)] if letter in "bs" else None
@@ -119,7 +147,7 @@ def _local(call: Rotation, cuts: list[str], name: str, tensor: Any, dim_names: s
     return tensor.to_local(grad_placements=grad_placements)
 
 
-def _first_token(call: Rotation, cuts: list[str]) -> int:
+def _first_token(call: Call, cuts: list[str]) -> int:
     """Where this rank's shard starts along the sequence. DTensor cuts as torch.chunk does."""
     mesh, first, length = _mesh_of(call), 0, call.q.shape[_dim_names(call).index("s")]
     for mesh_dim, cut in enumerate(cuts):
@@ -130,7 +158,7 @@ def _first_token(call: Rotation, cuts: list[str]) -> int:
     return first
 
 
-def _rows_follow_tokens(call: Rotation) -> bool:
+def _rows_follow_tokens(call: Call) -> bool:
     """Whether the tables hold a row per token and are cut along them, as the data may be."""
     table = call.cos if call.angles is None else call.angles
     if not isinstance(table, DTensor) or table.dim() < 2 or call.offset != 0:
@@ -141,7 +169,7 @@ def _rows_follow_tokens(call: Rotation) -> bool:
     return is_cut and table.shape[-2] == call.q.shape[_dim_names(call).index("s")]
 
 
-def _local_call(call: Rotation, cuts: list[str]) -> Rotation:
+def _local_call(call: Call, cuts: list[str]) -> Call:
     data = _dim_names(call)
     tokens = data.replace("h", "").replace("d", "")
     batch = "b" if "b" in data else "."
@@ -149,34 +177,46 @@ def _local_call(call: Rotation, cuts: list[str]) -> Rotation:
     table = batch + ("s." if rows_follow else "..")
     positions = "s" if call.positions is not None and call.positions.dim() == 1 else tokens
     offsets = batch if call.positions is None else tokens
-    dim_names = (data, data, "", "", table, table, table, positions, offsets, "")
-    tensors = [
-        _local(call, cuts, Rotation._fields[field], call[field], dim_names[field])
-        for field in range(TENSORS)
-    ]
-    local = Rotation(*tensors, *call[TENSORS:])
+    dim_names = {
+        "q": data,
+        "k": data,
+        "q_weight": _weight_dims(call, call.q_weight, call.q),
+        "k_weight": _weight_dims(call, call.k_weight, call.q if call.k is None else call.k),
+        "cos": table,
+        "sin": table,
+        "angles": table,
+        "positions": positions,
+        "offsets": offsets,
+        "cu_seqlens": "",
+    }
+    local = replace(
+        call,
+        {name: _local(call, cuts, name, getattr(call, name), dim_names[name]) for name in INPUTS},
+    )
 
     if "s" not in cuts or rows_follow:
         return local
     first = _first_token(call, cuts)
     if call.cu_seqlens is not None:
-        return _cut_sequences(local, first, call.q.shape[0])
-    return local._replace(offset=call.offset + first) if call.positions is None else local
+        return _cut_sequences(local, first, call.q.shape[data.index("s")])
+    return replace(local, {"offset": call.offset + first}) if call.positions is None else local
 
 
-def _cut_sequences(local: Rotation, first: int, total: int) -> Rotation:
+def _cut_sequences(local: Call, first: int, total: int) -> Call:
     """Keeps every sequence, so that each keeps its table. Those of other ranks become empty."""
     whole = local.cu_seqlens
-    boundaries = (whole - first).clamp(0, local.q.shape[0])
+    boundaries = (whole - first).clamp(0, local.q.shape[_dim_names(local).index("s")])
     # Bad values stay as they are, for the kernel to report.
     boundaries = torch.where((whole < 0) | (whole > total), whole, boundaries)
-    local = local._replace(cu_seqlens=torch.cat((whole[:1], boundaries[1:])))
+    local = replace(local, {"cu_seqlens": torch.cat((whole[:1], boundaries[1:]))})
     if local.positions is not None:
         return local
     skipped = (first - whole[:-1]).clamp(min=0)
-    if local.offsets is not None and local.offsets.shape != skipped.shape:
+    if local.offsets is not None and local.offsets.shape not in ((), skipped.shape):
         return local  # which the extension refuses
-    return local._replace(offsets=skipped if local.offsets is None else skipped + local.offsets)
+    return replace(
+        local, {"offsets": skipped if local.offsets is None else skipped + local.offsets}
+    )
 
 
 def _global(local: Tensor, like: Any, placements: list[Any]) -> Tensor:
@@ -196,13 +236,13 @@ def _global(local: Tensor, like: Any, placements: list[Any]) -> Tensor:
     )
 
 
-def _rotate_alike(call: Rotation, cuts: list[str], inplace: bool) -> Pair:
+def _rotate_alike(call: Call, cuts: list[str]) -> Pair:
     local = _local_call(call, cuts)
     placements = _placements(cuts, _dim_names(call))
     given: list[Any] = [call.q] if call.k is None else [call.q, call.k]
-    if not inplace:
-        shards = autograd.rotate_by_any_route(local)
-        results = [_global(shards[side], data, placements) for side, data in enumerate(given)]
+    if not call.inplace:
+        shards = routes.rotate(local)
+        results = [_global(shards[index], data, placements) for index, data in enumerate(given)]
         return results[0], None if call.k is None else results[1]
 
     for data in given:
@@ -210,12 +250,11 @@ def _rotate_alike(call: Rotation, cuts: list[str], inplace: bool) -> Pair:
             raise ValueError(
                 f"inplace=True needs shards that can be rotated alone, but got {data.placements}"
             )
-    tensors = local[:TENSORS]
-    if route_of(tensors) != DIRECT or need_dispatcher(tensors):
-        shards = autograd.rotate_by_any_route(autograd.with_own_inputs(local))
-        for side, data in enumerate(given):
-            data.copy_(_global(shards[side], data, placements))
+    if routes.route_of(local) == routes.DIRECT:
+        with op_autograd.writing(call.q, call.k):
+            routes.rotate(local)
     else:
-        run(local, (local.q, local.k))
-        mark_written(call.q, call.k)
+        shards = routes.rotate(op_autograd.out_of_place(local))
+        for index, data in enumerate(given):
+            data.copy_(_global(shards[index], data, placements))
     return call.q, call.k

@@ -5,16 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ropekit import _core
-from ropekit._arrays import Array, empty_beside, empty_like, is_torch, mark_written
+from ropekit import _core, _routes
+from ropekit._arrays import Array, empty_beside, empty_like
 
-# Each takes its outputs, its inputs, and then the other arguments.
 _KERNELS: dict[str, Callable[..., None]] = {
     **_core.aiter,
     "cambricon_rotary": _core.cambricon_rotary,
     "cambricon_glm6b_rotary": _core.cambricon_glm6b_rotary,
-    "ascend_rotary_pos_emb": lambda _q_out, _k_out, *rest: _core.ascend_rotary_pos_emb(*rest),
-    "ascend_muls": lambda out, x, scalar: _core.ascend_muls(x, scalar, out),
+    "ascend_rotary_pos_emb": _core.ascend_rotary_pos_emb,
+    "ascend_muls": _core.ascend_muls,
 }
 
 
@@ -40,36 +39,28 @@ def run(
 
     With ``transposed``, new ``[s, b, h, d]`` arrays lie in ``[b, s, h, d]`` memory.
     """
-    values = (*inputs, *(outputs or ()), *arguments)
-    if not is_torch(inputs[0]) and not any(is_torch(value) for value in values):
-        return _run_kernel(operator, outputs, inputs, arguments, transposed)
+    if not _routes.is_direct(*inputs, *(outputs or ()), *arguments):
+        from ropekit.compat import _torch
 
-    from ropekit.compat import _torch
+        return _torch.run(operator, outputs, inputs, arguments, transposed)
 
-    if _torch.is_direct(values):
-        try:
-            return _run_kernel(operator, outputs, inputs, arguments, transposed)
-        except (TypeError, ValueError, RuntimeError):
-            if not _torch.need_dispatcher(values):
-                raise
-    return _torch.run(operator, outputs, inputs, arguments, transposed)
-
-
-def _run_kernel(
-    operator: str,
-    outputs: Sequence[Array] | None,
-    inputs: Sequence[Array],
-    arguments: Sequence[Any],
-    transposed: bool,
-) -> Sequence[Array]:
+    written = outputs or ()
     if outputs is None:
         name = names_of(operator, 1)[0][1]
-        results = [_result_for(x, name, transposed) for x in inputs]
-        _KERNELS[operator](*results, *inputs, *arguments)
-        return results
-    _KERNELS[operator](*outputs, *inputs, *arguments)
-    mark_written(*outputs)
+        outputs = [_result_for(x, name, transposed) for x in inputs]
+    _core.write(_KERNELS[operator], written, *_in_order(operator, outputs, inputs, arguments))
     return outputs
+
+
+def _in_order(
+    operator: str, outputs: Sequence[Array], inputs: Sequence[Array], arguments: Sequence[Any]
+) -> tuple[Any, ...]:
+    """The arguments of the operator's function in the extension."""
+    if operator == "ascend_rotary_pos_emb":  # which works in place
+        return (*inputs, *arguments)
+    if operator == "ascend_muls":
+        return (*inputs, *arguments, *outputs)
+    return (*outputs, *inputs, *arguments)
 
 
 def _result_for(x: Array, name: str, transposed: bool) -> Array:

@@ -12,12 +12,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ropekit._torch.state import DIRECT, need_dispatcher, route_of
 from ropekit.compat._calls import names_of
 from ropekit.compat._torch import aiter, ascend, cambricon, muls
 from ropekit.compat._torch.outputs import Outputs, require_writable
 
-__all__ = ["is_direct", "need_dispatcher", "run"]
+__all__ = ["run"]
 
 _OPERATORS: dict[str, Callable[..., Sequence[Tensor]]] = {
     **aiter.OPERATORS,
@@ -26,10 +25,6 @@ _OPERATORS: dict[str, Callable[..., Sequence[Tensor]]] = {
     "ascend_rotary_pos_emb": ascend.rotary_pos_emb,
     "ascend_muls": muls.muls,
 }
-
-
-def is_direct(values: Sequence[Any]) -> bool:
-    return route_of(values) == DIRECT
 
 
 def run(

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ropekit._torch.rotation import integer_of, real_of, tensor_of
+from ropekit._torch.arguments import integer_of, real_of, tensor_of
 
 __all__ = ["ANY", "columns_of", "integer_of", "present", "real_of", "require_one_type", "shaped"]
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ropekit._torch.state import may_have_tangents
+from ropekit._torch.internals import may_have_tangents
 from ropekit.compat._torch.checks import real_of
 from ropekit.compat._torch.outputs import Outputs, need_gradient, write
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ropekit._apply import apply
+from ropekit._torch.internals import base_of, is_writable_view
 
 Outputs: TypeAlias = Sequence[Tensor] | None
 
@@ -23,13 +24,13 @@ def require_writable(tensor: Any, name: str, remedy: str, *sources: Any) -> None
     """Applies autograd's rules for writing what ``sources`` give. A compiler applies its own."""
     if torch.compiler.is_dynamo_compiling() or not need_gradient(tensor, *sources):
         return
-    base = tensor if tensor._base is None else tensor._base
+    base = base_of(tensor)
     if tensor.requires_grad and (tensor.is_leaf or base.is_leaf):
         raise ValueError(
             f"{name} is a leaf that requires a gradient, or a view of one, so autograd can't "
             f"follow a write to it; {remedy}"
         )
-    if base is not tensor and torch._C._autograd._get_creation_meta(tensor).name != "DEFAULT":
+    if base is not tensor and not is_writable_view(tensor):
         raise ValueError(
             f"{name} is a view that autograd lets nothing write to, such as one from split, chunk "
             f"or unbind; take it by indexing or slicing, or {remedy}"

@@ -1,0 +1,151 @@
+"""torch.onnx.export of models that call ropekit, checked in ONNX Runtime."""
+
+import numpy as np
+import pytest
+import torch
+from torch_cases import CASES, NormedAttention, assert_same, randn, rotate_half
+
+import ropekit
+from ropekit._torch import onnx
+
+ROPE = ropekit.Rope(8)
+LONGROPE = {
+    "rope_type": "longrope",
+    "short_factor": [1, 1, 2, 2],
+    "long_factor": [2, 3, 4, 5],
+    "factor": 4.0,
+    "original_max_position_embeddings": 4,
+}
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+
+
+class Function(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x, y):
+        return self.function(x, y)
+
+
+@pytest.fixture
+def export(tmp_path):
+    """Returns the exported model as a function of tensors."""
+    runtime = pytest.importorskip("onnxruntime")
+    pytest.importorskip("onnxscript")
+
+    def export(model, example, **options):
+        options.setdefault("dynamo", True)
+        if options["dynamo"] and torch.__version__ < (2, 8):
+            pytest.skip("this PyTorch does not tell that it is exporting with dynamo=True")
+        if not isinstance(model, (torch.nn.Module, torch.export.ExportedProgram)):
+            model = Function(model).eval()
+        torch.onnx.export(model, example, str(tmp_path / "model.onnx"), verbose=False, **options)
+        session = runtime.InferenceSession(tmp_path / "model.onnx")
+        names = [given.name for given in session.get_inputs()]
+
+        def run(*inputs):
+            arrays = {name: x.numpy() for name, x in zip(names, inputs, strict=False)}
+            return tuple(map(torch.tensor, session.run(None, arrays)))
+
+        return run
+
+    return export
+
+
+def assert_close(found, wanted):
+    torch.testing.assert_close(found, tuple(y.float() for y in wanted), rtol=2e-6, atol=2e-6)
+
+
+def floats(*shape):
+    return randn(*shape, dtype=torch.float32)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_operations_that_are_exported_compute_every_form(name, monkeypatch):
+    monkeypatch.setattr(onnx, "is_exporting", lambda: True)
+    case = CASES[name]
+    inputs = case.inputs("cpu")
+    with torch.device("cpu"):
+        found = case.function("cpu")(**inputs)
+    assert "Rotate" not in found[0].grad_fn.name()
+    assert_same(found, case.reference(**inputs))
+
+
+def test_a_rope_is_exact_at_far_positions_and_at_any_length(export):
+    rope, length = ropekit.Rope(128, theta=1e6), torch.export.Dim("length")
+    run = export(
+        lambda x, at: rope(x, positions=at),
+        (floats(3, 2, 128), torch.arange(3)),
+        dynamic_shapes=({0: length}, {0: length}),
+    )
+    x, at = floats(5, 2, 128), torch.tensor([0, 4095, -7, 1_000_000, 123_456_789])
+    assert_close(run(x, at), [rotate_half(x, at, 1e6)])
+
+
+def test_a_norm_of_modules_is_exported_from_a_model_and_from_a_program(export):
+    model, x = NormedAttention().float().eval(), floats(3, 16)
+    for source in (model, torch.export.export(model, (x,))):
+        with torch.no_grad():
+            torch.testing.assert_close(export(source, (x,))(x), model.reference(x))
+
+
+@pytest.mark.parametrize(
+    "name", ["joined heads", "heads first, weight per head", "to half, adjoint"]
+)
+def test_other_forms_are_exported(name, export):
+    case = CASES[name]
+    q, k, *_ = (inputs := {n: x.detach().float() for n, x in case.inputs("cpu").items()}).values()
+    function = case.function("cpu", inplace=case.layout == "bsd")
+    run = export(lambda q, k: function(**{**inputs, "q": q, "k": k}), (q, k))
+    assert_close(run(q, k), case.reference(**{name: x.double() for name, x in inputs.items()}))
+
+
+def test_axes_tables_and_longropes_switch_are_exported(export):
+    rope, length = ropekit.Rope(8, scaling=LONGROPE, axes=[0, 1, 1, 0]), torch.export.Dim("length")
+
+    def function(x, at):
+        return rope(x, positions=at, seq_len=x.shape[0]), *rope.tables(at, seq_len=x.shape[0])
+
+    example = (floats(3, 2, 8), torch.zeros(2, 3, dtype=torch.long))
+    run = export(function, example, dynamic_shapes=({0: length}, {1: length}))
+    for count in (4, 5):
+        x, at = floats(count, 2, 8), torch.randint(count, (2, count))
+        assert_close(run(x, at), function(x, at))
+
+
+def test_a_position_outside_the_table_fails_in_the_runtime(export):
+    x, table = floats(2, 1, 8), floats(4, 8)
+    run = export(lambda x, at: ropekit.apply(x, angles=table, positions=at), (x, torch.arange(2)))
+    for position in (-1, 4):
+        with pytest.raises(Exception, match="out of data bounds"):
+            run(x, torch.tensor([0, position]))
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no jit.trace")
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_the_torchscript_exporter_works_too(export):
+    weight = floats(8)
+    run = export(
+        lambda x, at: ROPE(x, positions=at, norm=ropekit.Norm(weight, eps=0.01)),
+        (floats(3, 2, 8), torch.arange(3)),
+        dynamo=False,
+        input_names=["x", "at"],
+        dynamic_axes={"x": [0], "at": [0]},
+    )
+    x, at = floats(2, 2, 8), torch.tensor([5, 1_000_000])
+    assert_close(run(x, at), [rotate_half(torch.nn.functional.rms_norm(x, (8,), weight, 0.01), at)])
+
+
+@pytest.mark.parametrize(
+    ("words", "call"),
+    [
+        ("layout must be named", lambda x: ROPE(x[None])),
+        ("head size of q", lambda x: ropekit.Rope(4)(x, layout="thd")),
+        ("store cannot be exported", lambda x: ROPE(x, x, store=ropekit.Store(x, np.arange(3)))),
+    ],
+)
+def test_a_bad_call_is_refused_and_not_exported(words, call, monkeypatch):
+    monkeypatch.setattr(onnx, "is_exporting", lambda: True)
+    with torch.device("cpu"), pytest.raises(ValueError, match=words):
+        call(floats(3, 2, 8))
