@@ -11,12 +11,15 @@ CMAKE_FLAGS ?=
 PYTEST_FLAGS ?=
 BENCH_FLAGS ?=
 FUZZ_SECONDS ?= 600
+# The release of PyTorch for `make test-torch`, such as 2.6.
+TORCH ?=
 
 tools := $(CURDIR)/build/tools
 python := PYTHONPATH="$(CURDIR)/python$${PYTHONPATH:+:$$PYTHONPATH}" "$(tools)/python"
 cmake := "$(tools)/cmake"
 ctest := "$(tools)/ctest" --output-on-failure --no-tests=error -j $(JOBS) --test-dir
-pytest = $(python) -m pytest -n $(JOBS) --maxprocesses 8 --dist worksteal $(PYTEST_FLAGS)
+pytest_flags = -n $(JOBS) --maxprocesses 8 --dist worksteal $(PYTEST_FLAGS)
+pytest = $(python) -m pytest $(pytest_flags)
 
 # --keep leaves the PTX for check-kernels.
 with_cuda = -DROPEKIT_CUDA=ON "-DCMAKE_CUDA_ARCHITECTURES=$(CUDA_ARCH)" -DCMAKE_CUDA_FLAGS=--keep
@@ -36,7 +39,7 @@ export CMAKE_PREFIX_PATH := $(CMAKE_PREFIX_PATH)$(if $(CMAKE_PREFIX_PATH),:)$(to
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
 .SILENT:
-.PHONY: run test bench lint tidy check-kernels test-long test-sanitized test-aarch64 fuzz clean build-release build-sanitized
+.PHONY: run test bench lint tidy check-kernels test-long test-torch test-sanitized test-aarch64 fuzz clean build-release build-sanitized
 
 run: set-up-build
 	$(call build,release,$(cuda) -DROPEKIT_EXAMPLES=ON,qwen3)
@@ -77,6 +80,12 @@ clean:
 test-long: build-release
 	ROPEKIT_TEST_CALLS=$${ROPEKIT_TEST_CALLS:-1000000} $(ctest) build/release --timeout 86400 -R engine
 	ROPEKIT_TEST_EXAMPLES=$${ROPEKIT_TEST_EXAMPLES:-10000} $(pytest) --slow
+
+test-torch: set-up-torch-$(TORCH)
+	$(call build,release,$(cuda) $(extension),_core)
+	PYTHONPATH="$(CURDIR)/python" build/torch-$(TORCH)/bin/python -m pytest $(pytest_flags) \
+	  tests/python/test_torch_*.py tests/python/test_compat_gradients.py \
+	  $(patsubst %,tests/python/test_%.py,arrays norm refusals store stored_forms)
 
 # LLVM's OpenMP tells ThreadSanitizer about its barriers, but is not itself instrumented.
 test-sanitized: build-sanitized

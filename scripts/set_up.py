@@ -1,8 +1,9 @@
-"""Finds or installs what a make target needs:  set_up.py build|cpp-tests|bench|test|lint
+"""Finds or installs what a make target needs:  set_up.py build|cpp-tests|bench|test|lint|newest|torch-X
 
-A Python that already has the packages is used as it is, so nothing needs a network. Otherwise they
-go into .venv. Nothing is written outside the checkout. The Makefile reaches the chosen programs
-through the launchers that this writes to build/tools.
+A Python that already has the packages is used as it is, so nothing needs a network. Otherwise their
+newest releases go into .venv, and `newest` brings that up to date. `torch-X` makes build/torch-X,
+with that release of PyTorch. Nothing is written outside the checkout. The Makefile reaches the
+chosen programs through the launchers that this writes to build/tools.
 """
 
 import os
@@ -20,10 +21,12 @@ VENV_PYTHON = ROOT / ".venv/bin/python"
 CXX = shlex.split(os.environ.get("CXX", "c++"))
 
 _PACKAGE = ["nanobind", "numpy", "ml_dtypes", "rich", "safetensors", "matplotlib"]
-_BENCH = [*_PACKAGE, "torch==2.11.*"]
-_TEST = [*_BENCH, "transformers==5.17.*", "pytest", "pytest-xdist", "hypothesis", "onnx"]
+_BENCH = [*_PACKAGE, "torch>=2.11"]
+_PYTEST = ["pytest", "pytest-xdist"]
+_TEST = [*_BENCH, "transformers>=5.17", *_PYTEST, "hypothesis", "onnx"]
 # Tests that use these are skipped without them, so they never force an installation.
-OPTIONAL = ["diffusers==0.43.*", "onnxruntime"]
+_ONNX = ["onnxruntime", "onnxscript"]
+OPTIONAL = ["diffusers>=0.43", *_ONNX]
 PACKAGES = {
     "bench": _BENCH,
     "test": _TEST,
@@ -54,24 +57,42 @@ def has_header(name: str) -> bool:
     return output_of(*CXX, "-E", "-xc++", "-", stdin=probe) is not None
 
 
+def name_of(requirement: str) -> str:
+    return re.split("[>=]=", requirement)[0].lower().replace("_", "-")
+
+
+def numbers_in(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)]
+
+
 def missing_from(python: Path, requirements: list[str]) -> list[str]:
-    listing = (output_of(python, "-c", _LIST_PACKAGES) or "").lower().replace("_", "-")
-    missing = []
-    for requirement in requirements:
-        name, _, version = requirement.replace("_", "-").removesuffix("*").partition("==")
-        if f"\n{name} {version}" not in f"\n{listing}":
-            missing.append(requirement)
-    return missing
+    """A requirement is a name, alone or with ">=1.2" or "==1.2.*"."""
+    listing = (output_of(python, "-c", _LIST_PACKAGES) or "").splitlines()
+    installed = {name_of(line.split()[0]): numbers_in(line.split()[-1]) for line in listing[::-1]}
+
+    def is_met(requirement: str) -> bool:
+        name = name_of(requirement)
+        if name not in installed:
+            return False
+        wanted = numbers_in(requirement[len(name) :])
+        found = installed[name][: len(wanted)]
+        return found >= wanted if ">=" in requirement else found == wanted
+
+    return [requirement for requirement in requirements if not is_met(requirement)]
 
 
-def install(requirements: list[str]) -> bool:
-    say(f"installing into .venv: {' '.join(requirements)}")
-    has_pip = output_of(VENV_PYTHON, "-m", "pip", "--version") is not None
-    if not has_pip and subprocess.call([sys.executable, "-m", "venv", ROOT / ".venv"]) != 0:
+def install(
+    arguments: list[str], python: Path = VENV_PYTHON, base: str | Path = sys.executable
+) -> bool:
+    """Runs pip in the virtual environment of ``python``, which ``base`` makes if need be."""
+    folder = python.parents[1]
+    say(f"installing into {folder.relative_to(ROOT)}: {' '.join(arguments)}")
+    has_pip = output_of(python, "-m", "pip", "--version") is not None
+    if not has_pip and subprocess.call([base, "-m", "venv", folder]) != 0:
         say("this Python cannot make a virtual environment (on Debian, install python3-venv)")
         return False
-    pip = [str(VENV_PYTHON), "-m", "pip", "install", "--quiet", "--retries=1", "--no-compile"]
-    return subprocess.call([*pip, *requirements]) == 0
+    pip = [str(python), "-m", "pip", "install", "--quiet", "--retries=1", "--no-compile"]
+    return subprocess.call([*pip, *arguments]) == 0
 
 
 def write_launcher(name: str, program: str | Path) -> None:
@@ -91,8 +112,7 @@ def set_up_compiler() -> None:
 
 def set_up_cmake() -> None:
     cmake = Path(shutil.which("cmake") or "cmake")
-    version = re.findall(r"\d+", output_of(cmake, "--version") or "")
-    if [int(number) for number in version[:2]] < [3, 22]:
+    if numbers_in(output_of(cmake, "--version") or "")[:2] < [3, 22]:
         cmake = VENV_PYTHON.with_name("cmake")
         if not cmake.exists() and not install(["cmake"]):
             sys.exit("set-up: needs CMake 3.22 or later, and could not install it from PyPI")
@@ -122,7 +142,7 @@ def choose_python(requirements: list[str]) -> Path:
     # The optional packages have no release for some Pythons.
     if install(list(dict.fromkeys(requirements + OPTIONAL))) or install(requirements):
         return VENV_PYTHON
-    if missing := missing_from(own, [name.partition("==")[0] for name in requirements]):
+    if missing := missing_from(own, [name_of(name) for name in requirements]):
         sys.exit(
             f"set-up: pip failed, and {own} lacks {', '.join(missing)}."
             " Install them there, or name another Python: make PYTHON=..."
@@ -139,6 +159,19 @@ def set_up_python(requirements: list[str]) -> None:
     write_launcher("python", choose_python(requirements))
 
 
+def set_up_torch(version: str) -> None:
+    if not re.fullmatch(r"\d+\.\d+(\.\d+)?", version):
+        sys.exit("set-up: name a release of PyTorch, such as: make test-torch TORCH=2.6")
+    set_up_python(_PACKAGE)
+    python = ROOT / f"build/torch-{version}/bin/python"
+    # Older releases of torch.compile need setuptools, and don't say so.
+    requirements = [f"torch=={version}.*", "numpy", "ml_dtypes", "rich", "safetensors"]
+    requirements += [*_PYTEST, *_ONNX, "setuptools"]
+    # It is made by the Python that the extension is built for.
+    if missing_from(python, requirements) and not install(requirements, python, TOOLS / "python"):
+        sys.exit(f"set-up: pip could not install PyTorch {version}")
+
+
 def main(purpose: str) -> None:
     TOOLS.mkdir(parents=True, exist_ok=True)
     set_up_compiler()
@@ -147,6 +180,10 @@ def main(purpose: str) -> None:
         set_up_googletest()
     if purpose in PACKAGES:
         set_up_python(PACKAGES[purpose])
+    if purpose == "newest" and not install(["--upgrade", *PACKAGES["lint"]]):
+        sys.exit("set-up: pip could not install the newest packages")
+    if purpose.startswith("torch-"):
+        set_up_torch(purpose.removeprefix("torch-"))
 
 
 if __name__ == "__main__":
