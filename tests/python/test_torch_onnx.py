@@ -72,22 +72,21 @@ def test_the_operations_that_are_exported_compute_every_form(name, monkeypatch):
     assert_same(found, case.reference(**inputs))
 
 
-def test_a_rope_is_exact_at_far_positions_and_at_any_length(export):
+@pytest.mark.parametrize("captured", [False, True])
+def test_a_rope_is_exact_at_far_positions_and_at_any_length(captured, export):
     rope, length = ropekit.Rope(128, theta=1e6), torch.export.Dim("length")
-    run = export(
-        lambda x, at: rope(x, positions=at),
-        (floats(3, 2, 128), torch.arange(3)),
-        dynamic_shapes=({0: length}, {0: length}),
-    )
+    model = Function(lambda x, at: rope(x, positions=at)).eval()
+    example, shapes = (floats(3, 2, 128), torch.arange(3)), ({0: length}, {0: length})
+    if captured:
+        model = torch.export.export(model, example, dynamic_shapes=shapes)
+    run = export(model, example, dynamic_shapes=shapes)
     x, at = floats(5, 2, 128), torch.tensor([0, 4095, -7, 1_000_000, 123_456_789])
     assert_close(run(x, at), [rotate_half(x, at, 1e6)])
 
 
-def test_a_norm_of_modules_is_exported_from_a_model_and_from_a_program(export):
+def test_a_norm_of_modules_is_exported(export):
     model, x = NormedAttention().float().eval(), floats(3, 16)
-    for source in (model, torch.export.export(model, (x,))):
-        with torch.no_grad():
-            torch.testing.assert_close(export(source, (x,))(x), model.reference(x))
+    torch.testing.assert_close(export(model, (x,))(x), model.reference(x))
 
 
 @pytest.mark.parametrize(
@@ -95,7 +94,8 @@ def test_a_norm_of_modules_is_exported_from_a_model_and_from_a_program(export):
 )
 def test_other_forms_are_exported(name, export):
     case = CASES[name]
-    q, k, *_ = (inputs := {n: x.detach().float() for n, x in case.inputs("cpu").items()}).values()
+    inputs = {key: x.detach().float() for key, x in case.inputs("cpu").items()}
+    q, k = inputs["q"], inputs["k"]
     function = case.function("cpu", inplace=case.layout == "bsd")
     run = export(lambda q, k: function(**{**inputs, "q": q, "k": k}), (q, k))
     assert_close(run(q, k), case.reference(**{name: x.double() for name, x in inputs.items()}))

@@ -5,7 +5,8 @@ from __future__ import annotations
 import bisect
 import math
 import sys
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -21,6 +22,25 @@ from ropekit._torch.internals import example_value
 from ropekit._torch.operands import narrowed, operands_of
 
 _LONGEST = 2**40
+
+# Puts numbers into the graph, as a float64 vector on a device.
+Constant: TypeAlias = Callable[[Sequence[float], torch.device], Tensor]
+
+
+def _literal(values: Sequence[float], device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=torch.float64, device=device)
+
+
+def built_constant(values: Sequence[float], device: torch.device) -> Tensor:
+    """For a program that is already captured, and so can take no new tensor.
+
+    The numbers go in as fixed-point integers, since the exporter rounds a float to float32.
+    """
+    scale = 2.0 ** (62 - math.frexp(max(1.0, *map(abs, values)))[1])
+    integers = [
+        torch.full((1,), round(x * scale), dtype=torch.int64, device=device) for x in values
+    ]
+    return torch.cat(integers).double() / scale
 
 
 def is_exporting() -> bool:
@@ -39,16 +59,16 @@ def _example(value: Any) -> Any:
     return example_value(value) if isinstance(value, torch.SymInt) else value
 
 
-def rotate(call: Call) -> Pair:
+def rotate(call: Call, constant: Constant = _literal) -> Pair:
     if call.k_cache is not None:
         raise ValueError("store cannot be exported to ONNX; write the cache with index_put")
     _direct.rotate(replace(call, {name: _example(getattr(call, name)) for name in FIELDS}))
 
     if call.rope is None:
-        cos, sin = _table_rows(call)
+        cos, sin = _table_rows(call, constant)
     else:
         positions = composed.sequences_and_positions(call, call.rope.axes is not None)[1]
-        cos, sin = _cos_and_sin(call.rope, positions, call.q.dtype, call.seq_len)
+        cos, sin = _cos_and_sin(call.rope, positions, call.q.dtype, call.seq_len, constant)
         window = ("pairing", "rotary_dim", "rotary_offset", "blocks")
         call = replace(call, {name: call.rope._keywords[name] for name in window})
     results = [composed.rotate(narrowed(call, [name]), cos, sin) for name in operands_of(call)]
@@ -58,13 +78,19 @@ def rotate(call: Call) -> Pair:
     return results[0], None if call.k is None else results[1]
 
 
-def tables(rope: RopeSettings, positions: Tensor, dtype: torch.dtype, seq_len: Any) -> Pair:
+def tables(
+    rope: RopeSettings,
+    positions: Tensor,
+    dtype: torch.dtype,
+    seq_len: Any,
+    constant: Constant = _literal,
+) -> Pair:
     _direct.tables(rope, _example(positions), dtype, _example(seq_len))
-    cos, sin = _cos_and_sin(rope, positions, dtype, seq_len)
+    cos, sin = _cos_and_sin(rope, positions, dtype, seq_len, constant)
     return cos.to(dtype), sin.to(dtype)
 
 
-def _table_rows(call: Call) -> Pair:
+def _table_rows(call: Call, constant: Constant) -> Pair:
     table = call.cos if call.angles is None else call.angles
     row, has_row = composed.flat_rows(call, table)
     # A bad position gets a row past the end, which ONNX's Gather refuses. Padding gets any row.
@@ -78,49 +104,50 @@ def _table_rows(call: Call) -> Pair:
 
     if call.angles is None:
         return rows_of(call.cos), rows_of(call.sin)
-    return _of_radians(rows_of(call.angles).double(), call.q.dtype)
+    return _of_radians(rows_of(call.angles).double(), call.q.dtype, constant)
 
 
-def _of_radians(angles: Tensor, dtype: torch.dtype) -> Pair:
+def _of_radians(angles: Tensor, dtype: torch.dtype, constant: Constant) -> Pair:
     """Reduces float64 angles to one turn first, since runtimes may have cos only in float32."""
-    turn = torch.tensor(math.tau, dtype=torch.float64, device=angles.device)
+    turn = constant([math.tau], angles.device)
     reduced = (angles - (angles / turn).round() * turn).to(composed.working_type(dtype))
     return reduced.cos(), reduced.sin()
 
 
-def _cos_and_sin(rope: RopeSettings, positions: Tensor, dtype: torch.dtype, seq_len: Any) -> Pair:
+def _cos_and_sin(
+    rope: RopeSettings, positions: Tensor, dtype: torch.dtype, seq_len: Any, constant: Constant
+) -> Pair:
     positions = positions.double()
     if rope.axes is None:
         per_pair = positions[..., None]
     else:
         per_pair = positions.permute(*range(1, positions.dim()), 0)
         if positions.shape[0] != 1:
-            per_pair = per_pair.index_select(-1, torch.tensor(rope.axes, device=positions.device))
-    constants = _frequencies_and_amplitude(rope, seq_len, positions.device)
-    cos, sin = _of_radians(per_pair * constants[:-1], dtype)
-    amplitude = constants[-1].to(cos.dtype)
+            per_pair = per_pair.index_select(-1, constant(rope.axes, positions.device).long())
+    numbers = _frequencies_and_amplitude(rope, seq_len, positions.device, constant)
+    cos, sin = _of_radians(per_pair * numbers[:-1], dtype, constant)
+    amplitude = numbers[-1].to(cos.dtype)
     return cos * amplitude, sin * amplitude
 
 
-def _frequencies_and_amplitude(rope: RopeSettings, seq_len: Any, device: torch.device) -> Tensor:
+def _frequencies_and_amplitude(
+    rope: RopeSettings, seq_len: Any, device: torch.device, constant: Constant
+) -> Tensor:
     def at(length: int | None) -> list[float]:
         origin = np.zeros((1,) if rope.axes is None else (1, 1), "int64")
         amplitude = _direct.tables(rope, origin, "float64", length)[0].flat[0]
         return [*rope.frequencies(length).tolist(), float(amplitude)]
 
-    def constant(length: int | None) -> Tensor:
-        return torch.tensor(at(length), dtype=torch.float64, device=device)
-
     if not isinstance(seq_len, torch.SymInt):
-        return constant(seq_len)
+        return constant(at(seq_len), device)
     # LongRoPE has two sets of frequencies, and the graph chooses between them.
     short, long = at(1), at(_LONGEST)
     if short == long:
-        return constant(1)
+        return constant(short, device)
     switch = bisect.bisect_left(range(_LONGEST), True, lo=1, key=lambda n: at(n) != short)
     if at(switch) != long:
         raise ValueError(
             "seq_len must be a constant to export dynamic NTK to ONNX; or pass apply the angles"
         )
     is_long = torch.full((), seq_len, dtype=torch.int64, device=device) >= switch
-    return torch.where(is_long, constant(_LONGEST), constant(1))
+    return torch.where(is_long, constant(long, device), constant(short, device))

@@ -64,7 +64,7 @@ def _record(call: Call) -> Any:
 def _rotate_kernel(*values: Any) -> Any:
     call = ROTATE.call_of(values)
     if onnx.is_exporting():
-        return ops.padded(*onnx.rotate(call))
+        return ops.padded(*onnx.rotate(call, onnx.built_constant))
     results = list(_record(call) if need_gradient(values) else _run_below_autograd(call))
     if not _have_tangent(values):
         return tuple(results)
@@ -122,7 +122,7 @@ def writing(*tensors: Array) -> Iterator[None]:
 def _write_kernel(*values: Any) -> None:
     call = WRITE.call_of(values)
     if onnx.is_exporting():
-        onnx.rotate(call)
+        onnx.rotate(call, onnx.built_constant)
     elif not need_gradient(values) and not _have_tangent(values):
         with writing(*values[:4]):
             below_autograd(ops.write_op, *values)
@@ -138,7 +138,7 @@ def _without_derivative(op: Any, name: str, written: int = 0) -> Callable[..., A
             refuse_gradient(name)
         if op is ops.tables and onnx.is_exporting():
             positions, seq_len, spec, dtype = values
-            return onnx.tables(rope_of(spec), positions, dtype, seq_len)
+            return onnx.tables(rope_of(spec), positions, dtype, seq_len, onnx.built_constant)
         with writing(*values[:written]):
             return below_autograd(op, *values)
 
