@@ -90,6 +90,7 @@ FACTS: dict[str, dict[str, Any]] = {
     },
     "minimax_m2": {"counts_rotary_channels": True},
     "molmo2_text": {"keys": {"rope_scaling_layers": ["rope_scaling_layers"]}},
+    "molmo3": {"has_own_rope": True},
     "muse_glimmer_text": {"layer_rope_theta_only_switches": True},
     "muse_spark_text": {"layer_rope_theta_only_switches": True},
     "musicflamingo": {"has_own_rope": True},

@@ -140,6 +140,12 @@ def test_a_copy_of_the_language_models_keys_may_stand_beside_it():
     assert read(config | {"rope_theta": 7e5}) == expected
 
 
+def test_metas_flag_may_stand_beside_the_scaling_that_it_means():
+    scaling = YARN | {"rope_type": "llama3", "low_freq_factor": 1, "high_freq_factor": 4}
+    config = LLAMA | {"use_scaled_rope": True, "rope_scaling": scaling}
+    assert read(config) == Rope(64, theta=5e5, scaling=scaling)
+
+
 def test_mistrals_params_json():
     yarn = {"factor": 4, "original_max_position_embeddings": 4096, "beta": 16, "alpha": 2}
     params = {"dim": 512, "n_heads": 8, "rope_theta": 1e6, "yarn": yarn}

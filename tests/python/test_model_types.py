@@ -26,11 +26,8 @@ RESPELLED_SINCE = {
     *("modernvbert", "pe_audio_video", "pe_video", "qwen4_exp_text", "recurrent_gemma"),
     "vision-text-dual-encoder",
 }
-CHECKED = {
-    name: row
-    for name, row in TABLE.items()
-    if name not in OWN | CORRECTED_SINCE and (not IS_OLDER or name in derive.config_classes())
-}
+INSTALLED = derive.config_classes() if IS_OLDER else TABLE
+CHECKED = {n: row for n, row in TABLE.items() if n in INSTALLED and n not in OWN | CORRECTED_SINCE}
 TEXT_MODELS = [name for name, row in CHECKED.items() if "pairing" in row]
 HOLDERS = [name for name, row in CHECKED.items() if "text_type" in row]
 # One for each kind of row.
@@ -179,6 +176,19 @@ def test_a_nested_text_config_gets_its_holders_defaults(model_type):
     assert ropes_of({"model_type": model_type, row["text"]: inner}) == ropes_of(filled_in)
 
 
+@pytest.mark.parametrize("model_type", HOLDERS)
+def test_a_holders_own_keys_do_not_disturb_its_text_model(model_type):
+    config = derive.load(model_type)
+    text = getattr(config, TABLE[model_type]["text"], None)
+    if text is None:
+        pytest.skip("transformers has no default text model for it")
+    if IS_OLDER and model_type == "fuyu":
+        with pytest.raises(ValueError, match="rope_theta is 25000"):  # and its text model's 10000
+            Rope.from_config(saved(config))
+    else:
+        assert ropes_of(saved(config)) == ropes_of(text)
+
+
 @pytest.mark.parametrize(
     "fields",
     [
@@ -246,9 +256,8 @@ def test_the_docs_list_the_table():
 
 @pytest.mark.slow
 def test_the_script_writes_the_table_that_is_checked_in():
-    rows, without_rope = derive.derive_table()
     if IS_OLDER:
-        differing = {name for name, row in rows.items() if row != TABLE.get(name)}
-        assert CORRECTED_SINCE <= differing <= CORRECTED_SINCE | RESPELLED_SINCE
+        same = CHECKED.keys() - RESPELLED_SINCE
+        assert [n for n in sorted(same) if derive.derive_row(n, INSTALLED[n]) != TABLE[n]] == []
     else:
-        assert derive.table_source(rows, without_rope) == derive.TABLE.read_text()
+        assert derive.table_source(*derive.derive_table()) == derive.TABLE.read_text()

@@ -7,8 +7,9 @@
 
 #include "core/error.hpp"
 #include "frequencies/config/axis_schemes.hpp"
-#include "frequencies/config/key_name.hpp"
 #include "frequencies/config/keywords.hpp"
+#include "frequencies/config/layer_dicts.hpp"
+#include "frequencies/config/rope_ratio.hpp"
 #include "frequencies/config/scaling_dict.hpp"
 
 namespace ropekit::frequencies {
@@ -18,9 +19,6 @@ using core::require;
 
 constexpr int64_t kMaxHiddenSize = int64_t{1} << 30;
 
-constexpr int64_t kChatGlm2Vocabulary = 65024;
-constexpr double kLeastChatGlm3Ratio = 50;
-
 // The rule throughout: a value that the model reads from the file wins. A default is used only if
 // nothing else in the file, read by this model or not, says otherwise.
 class LayerReader {
@@ -28,8 +26,10 @@ class LayerReader {
   LayerReader(Model model, const Layer& layer, Field overrides)
       : model_(std::move(model)), layer_(layer), overrides_(std::move(overrides)) {
     model_.layer_file = layer.file;
-    find_dicts();
-    find_callers_dict();
+    dicts_ = find_layer_dicts(model_, label(), overrides_["scaling"]);
+    if (const Field row = model_.fact("by_layer_type")[label()]) {
+      model_.rows.insert(model_.rows.begin(), row);
+    }
   }
 
   LayerRope read() {
@@ -39,7 +39,7 @@ class LayerReader {
     if (!overridden("rotary_dim")) read_rotary_dim();
     read_theta();
     apply_keywords(overrides_, settings_);
-    check_scaling_agrees(callers_dict_, overrides_, settings_);
+    check_scaling_agrees(dicts_.callers, overrides_, settings_);
     fill_lengths();
     if (model_.fact("window_at_end") || model_.is_latent()) move_window_to_end();
     if (!overridden("axes") || !overrides_["inv_freq"]) read_widths();
@@ -54,54 +54,6 @@ class LayerReader {
   [[nodiscard]] bool overridden(const char* key) const { return overrides_[key].is_present(); }
 
   [[nodiscard]] std::string label() const { return rope_label(model_, layer_.type); }
-
-  // Whether a scaling that names no layer type is for this layer, as it is for Gemma 3's full ones.
-  [[nodiscard]] bool takes_flat_scaling() const {
-    const auto scaled = model_.fact("rope_scaling_applies_to").texts(kMaxLayers);
-    return scaled.empty() || std::find(scaled.begin(), scaled.end(), label()) != scaled.end();
-  }
-
-  void find_dicts() {
-    const Field by_type = model_.fact("by_layer_type");
-    const Field all = rope_dict(model_);
-    const Field old_style = model_.given("rope_scaling");
-    const bool replaced = all.path() == old_style.path();
-    dict_is_default_ = !replaced && !model_.given("rope_parameters");
-    dict_ = all;
-    if (!by_type && !is_by_layer_type(all)) return;
-
-    if (by_type[label()]) model_.rows.insert(model_.rows.begin(), by_type[label()]);
-    const bool has_old_spelling = by_type[label()]["keys"]["rope_theta"].has_items();
-    if (!all.has_members() || is_by_layer_type(all)) {
-      dict_ = all[label()];
-    } else if (by_type.keys() != std::vector{label()}) {  // else no other type rotates
-      all.refuse("hold one dict per layer type");
-    }
-    require(dict_ || has_old_spelling || (!all && by_type[label()]), dict_.path(), " is missing");
-    if (replaced || !old_style.has_members() || overridden("scaling")) return;
-    require(model_.fact("rope_scaling_applies_to").has_items(), old_style.path(),
-            " does not say which layer types it scales: move its keys into their dicts in ",
-            "rope_parameters");
-    if (takes_flat_scaling()) laid_over_ = old_style;
-  }
-
-  // The caller's dict stands where the file's rope_scaling would. One that has a theta is a layer
-  // type's whole entry of rope_parameters, and serves whichever type was asked for.
-  void find_callers_dict() {
-    const Field dict = overrides_["scaling"];
-    if (is_by_layer_type(dict)) {
-      callers_dict_ = dict[label()];
-      require(callers_dict_.is_present(), "scaling holds one dict per layer type, but none for ",
-              in_quotes(label()));
-    } else if (!dict || dict["rope_theta"] || takes_flat_scaling()) {
-      callers_dict_ = dict;
-    }
-    if (callers_dict_.is_present()) laid_over_ = callers_dict_;
-  }
-
-  [[nodiscard]] const Field& scaling_dict() const {
-    return laid_over_.is_present() ? laid_over_ : dict_;
-  }
 
   // Some configs have one value per layer in place of a number.
   [[nodiscard]] Field for_this_layer(const Field& value) const {
@@ -150,10 +102,10 @@ class LayerReader {
 
   // A number that may stand in the dict or at the top level. `if_absent` is what none means.
   Field parameter(const char* key, double if_absent, const char* setting) {
-    if (callers_dict_[key]) return callers_dict_[key];
-    const Field default_dict = dict_is_default_ ? dict_ : Field();
+    if (dicts_.callers[key]) return dicts_.callers[key];
+    const Field default_dict = dicts_.is_default ? dicts_.own : Field();
     const Field outer = model_.given(key);
-    Field value = laid_over_[key] | (dict_is_default_ ? Field() : dict_[key]);
+    Field value = dicts_.laid_over[key] | (dicts_.is_default ? Field() : dicts_.own[key]);
     if (!value.is_present() && !default_dict[key]) value = for_this_layer(outer);
     if (value) {
       // The dict goes before the model's own key at the top level, but not before other keys.
@@ -237,7 +189,8 @@ class LayerReader {
   void read_rotary_dim() {
     constexpr const char* kFraction = "partial_rotary_factor";
     int64_t& width = settings_.window.rotary_dim;
-    const bool has_fraction = laid_over_[kFraction] || dict_[kFraction] || model_.given(kFraction);
+    const bool has_fraction =
+        dicts_.laid_over[kFraction] || dicts_.own[kFraction] || model_.given(kFraction);
     const bool counts_channels = !model_.is_known() || model_.fact("counts_rotary_channels");
     if (model_.is_latent()) {
       width = head_part("qk_rope_head_dim", 1, "rotary_dim");
@@ -250,7 +203,7 @@ class LayerReader {
     } else {
       const Field fraction = parameter(kFraction, 1, "rotary_dim");
       width = fraction ? rotated_channels(fraction, settings_.head_dim) : settings_.head_dim;
-      if (callers_dict_[kFraction]) return;
+      if (dicts_.callers[kFraction]) return;
     }
     check_other_spellings("rotary_dim", static_cast<double>(width), "rotary_dim");
   }
@@ -261,7 +214,8 @@ class LayerReader {
     constexpr const char* kFraction = "partial_rotary_factor";
     const auto width = static_cast<double>(settings_.window.rotary_dim);
     const Field stated = model_.given_or_default("head_dim");
-    const Field in_dict = laid_over_[kFraction] | (dict_is_default_ ? Field() : dict_[kFraction]);
+    const Field in_dict =
+        dicts_.laid_over[kFraction] | (dicts_.is_default ? Field() : dicts_.own[kFraction]);
     for (const Field& fraction : in_dict ? std::vector{in_dict} : spellings_of(kFraction)) {
       const auto fits = [&](double head) {
         return std::floor(head * for_this_layer(fraction).number()) == width;
@@ -273,12 +227,11 @@ class LayerReader {
   }
 
   void read_theta() {
-    const Field callers = overrides_["theta"] | callers_dict_["rope_theta"];
-    const bool has_ratio = model_.default_of("rope_ratio") && model_.given("rope_ratio");
+    const Field callers = overrides_["theta"] | dicts_.callers["rope_theta"];
     if (callers || overrides_["inv_freq"]) {
       if (callers) settings_.theta = callers.positive();
       if (!is_by_layer_type(overrides_["scaling"])) note_replaced_theta();
-      if (has_ratio && !overridden("scaling") && !overrides_["inv_freq"]) settle_rope_ratio();
+      if (!overridden("scaling") && !overrides_["inv_freq"]) settle_rope_ratio(model_, settings_);
       return;
     }
     const Field thetas = model_.given("layer_rope_theta");
@@ -290,67 +243,38 @@ class LayerReader {
     require(theta.is_present(), theta.path(), " is missing, and ", model_.label(),
             " has no known default: give theta");
     settings_.theta = theta.positive();
-    if (has_ratio) apply_rope_ratio();
+    if (const Field ratio = theta_multiplier(model_)) {
+      settings_.theta *= ratio.positive();
+      from_defaults_.erase("theta");
+    }
   }
 
   void note_replaced_theta() {
-    const Field theta = dict_["rope_theta"] | for_this_layer(model_.given("rope_theta")) |
+    const Field theta = dicts_.own["rope_theta"] | for_this_layer(model_.given("rope_theta")) |
                         model_.default_of("rope_theta");
     if (theta.is_number()) replaced_theta_ = theta.number();
   }
 
-  // ChatGLM2-32k divides positions by rope_ratio, which is 16. Its successors multiply theta by it,
-  // and have 50 or more, or a larger vocabulary. No key names the generation.
-  [[nodiscard]] bool ratio_may_divide_positions() const {
-    const double ratio = model_.given("rope_ratio").positive();
-    const Field vocabulary = model_.file["padded_vocab_size"];
-    if (ratio == 1 || (vocabulary && vocabulary.number() > kChatGlm2Vocabulary)) return false;
-    const Field name = model_.file["_name_or_path"];
-    return ratio < kLeastChatGlm3Ratio ||
-           (name.is_text() && lower_case(name.text()).find("chatglm2") != std::string::npos);
-  }
-
-  [[noreturn]] void refuse_rope_ratio() const {
-    const Field ratio = model_.given("rope_ratio");
-    core::fail(ROPEKIT_INVALID_VALUE, "rope_ratio is ", ratio.shown(),
-               ", by which ChatGLM2 divides positions and later models multiply theta: give ",
-               "theta, ", kDefaultTheta, " for ChatGLM2 or else ", kDefaultTheta * ratio.number());
-  }
-
-  void apply_rope_ratio() {
-    if (ratio_may_divide_positions()) refuse_rope_ratio();
-    settings_.theta *= model_.given("rope_ratio").positive();
-    from_defaults_.erase("theta");
-  }
-
-  // The caller's theta tells which of the two is meant.
-  void settle_rope_ratio() {
-    const double ratio = model_.given("rope_ratio").positive();
-    if (!ratio_may_divide_positions() || settings_.theta == kDefaultTheta * ratio) return;
-    if (settings_.theta != kDefaultTheta) refuse_rope_ratio();
-    settings_.scaling = {.values = {.rope_type = ROPEKIT_SCALING_LINEAR, .factor = ratio}};
-  }
-
   void read_scaling() {
     Scaling& scaling = settings_.scaling;
-    scaling = read_scaling_dict(model_, scaling_dict(), overrides_);
+    scaling = read_scaling_dict(model_, dicts_.of_scaling(), overrides_);
     if (!layer_.is_scaled) scaling = {};
     if (auto other = overridden("scaling") ? std::nullopt : read_scaling_outside_dict(model_)) {
       require(scaling.is(ROPEKIT_SCALING_DEFAULT), "the config has a \"", other->name(),
-              "\" scaling in keys of its own, beside that of ", scaling_dict().path(),
+              "\" scaling in keys of its own, beside that of ", dicts_.of_scaling().path(),
               ": give scaling to settle it");
       scaling = std::move(*other);
       return;
     }
     if (scaling.is(ROPEKIT_SCALING_DEFAULT)) return;
-    if (dict_is_default_ && !laid_over_) from_defaults_.insert("scaling");
+    if (dicts_.is_default && !dicts_.laid_over) from_defaults_.insert("scaling");
 
     // The top level's lengths go before those in the file's dict, but not before the caller's.
     ropekit_scaling& values = scaling.values;
-    if (!callers_dict_ && model_.given("max_position_embeddings")) {
+    if (!dicts_.callers && model_.given("max_position_embeddings")) {
       values.max_position_embeddings = 0;
     }
-    if (!callers_dict_ || values.original_max_position_embeddings == 0) {
+    if (!dicts_.callers || values.original_max_position_embeddings == 0) {
       read_trained_length(values.original_max_position_embeddings);
     }
     if (scaling.is(ROPEKIT_SCALING_PROPORTIONAL)) {
@@ -358,7 +282,7 @@ class LayerReader {
       if (fraction) values.partial_rotary_factor = fraction.positive();
     }
     const Field gain = model_.default_of("attention_factor");
-    const bool is_flat = laid_over_ && !is_by_layer_type(overrides_["scaling"]);
+    const bool is_flat = dicts_.laid_over && !is_by_layer_type(overrides_["scaling"]);
     if (gain && is_flat && scaling.is(ROPEKIT_SCALING_YARN) && values.attention_factor == 0) {
       values.attention_factor = gain.positive();
     }
@@ -371,8 +295,8 @@ class LayerReader {
     if (!outer || (length != 0 && is_by_layer_type(rope_dict(model_)))) return;
     length = outer.integer(1, kMaxLength);
     if (model_.given(kKey)) return;
-    refuse_if_differs(scaling_dict()[kKey], static_cast<double>(length), "scaling");
-    if (!scaling_dict()[kKey]) from_defaults_.insert("scaling");
+    refuse_if_differs(dicts_.of_scaling()[kKey], static_cast<double>(length), "scaling");
+    if (!dicts_.of_scaling()[kKey]) from_defaults_.insert("scaling");
   }
 
   void fill_lengths() {
@@ -404,10 +328,11 @@ class LayerReader {
   void read_sections() {
     // Sections survive a rope_scaling that was added beside rope_parameters.
     const Field replaced = model_.given("rope_parameters");
-    const std::array dicts{laid_over_, dict_, is_by_layer_type(replaced) ? Field() : replaced};
+    const std::array dicts{dicts_.laid_over, dicts_.own,
+                           is_by_layer_type(replaced) ? Field() : replaced};
     Axes axes = read_axes(model_, dicts, settings_.window.rotary_dim / 2);
     if (axes.of_pair.empty()) return;
-    if (axes.is_default || (dict_is_default_ && !laid_over_["mrope_section"])) {
+    if (axes.is_default || (dicts_.is_default && !dicts_.laid_over["mrope_section"])) {
       from_defaults_.insert("axes");
     }
     settings_.axes = std::move(axes.of_pair);
@@ -424,10 +349,7 @@ class LayerReader {
   Model model_;
   const Layer& layer_;
   Field overrides_;
-  Field dict_;          // this layer type's RoPE parameters
-  Field laid_over_;     // a flat rope_scaling or the caller's, whose scaling replaces theirs
-  Field callers_dict_;  // the override for this layer type
-  bool dict_is_default_ = false;
+  LayerDicts dicts_;
   double replaced_theta_ = 0;
   Settings settings_;
   std::set<std::string> from_defaults_;

@@ -280,7 +280,7 @@ constexpr std::array<Row, 470> kRows{{
 {"molmo2_adapter", R"({"refused": "it is no text model; build its RoPE with Rope or Rope.axial"})"},
 {"molmo2_text", R"({"defaults": {"head_dim": 128, "hidden_size": 4096, "max_position_embeddings": 36864, "num_attention_heads": 32, "num_hidden_layers": 36, "rope_theta": 10000.0}, "keys": {"rope_scaling_layers": ["rope_scaling_layers"]}, "pairing": "half"})"},
 {"molmo2_vision", R"({"refused": "it is no text model; build its RoPE with Rope or Rope.axial"})"},
-{"molmo3", R"({"fixed_text_type": true, "text": "text_config", "text_type": "molmo3_text"})"},
+{"molmo3", R"({"fixed_text_type": true, "has_own_rope": true, "text": "text_config", "text_type": "molmo3_text"})"},
 {"molmo3_adapter", R"({"refused": "it is no text model; build its RoPE with Rope or Rope.axial"})"},
 {"molmo3_text", R"({"defaults": {"head_dim": 128, "hidden_size": 2560, "max_position_embeddings": 16384, "num_attention_heads": 32, "num_hidden_layers": 36, "rope_theta": 5000000.0}, "pairing": "half"})"},
 {"molmo3_vision", R"({"refused": "it is no text model; build its RoPE with Rope or Rope.axial"})"},

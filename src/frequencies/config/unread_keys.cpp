@@ -1,5 +1,6 @@
 #include "frequencies/config/unread_keys.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "core/error.hpp"
@@ -87,6 +88,11 @@ class KeyChecker {
   [[nodiscard]] bool is_harmless(const std::string& key, const Field& value) const {
     const KeyName name(key);
     if (is_neutral(key, value) || name.leaves_the_rope_alone()) return true;
+    if (key == "use_scaled_rope") {  // Meta's name for this scaling
+      return std::any_of(dicts_.begin(), dicts_.end(), [](const Field& dict) {
+        return dict["rope_type"].shown() == "\"llama3\"";
+      });
+    }
     if (is_flag(value, true)) {
       return name.is_switch() || (name.setting() == "axes" && model_.fact("axes"));
     }
