@@ -161,6 +161,24 @@ def test_an_output_may_be_another_view_of_its_input_beside_learned_tables(device
     assert_close(gradients(run, floats), gradients(reference, exact(floats)))
 
 
+def test_a_compiled_muls_takes_a_changing_scalar():
+    compiled = torch.compile(ascend.muls, backend="aot_eager", fullgraph=True)
+    x = torch.arange(5.0)
+    for scalar in (0.5, 0.25, 2, 3):
+        assert compiled(x, scalar).tolist() == [value * scalar for value in range(5)]
+
+
+def test_a_slice_of_freed_storage_and_a_jagged_tensor_are_refused(device):
+    x, freqs = random(3, 2, 1, 8, device=device), random(3, 1, 1, 8, device=device)
+    jagged = torch.nested.nested_tensor([x[0], x[1, :1]], layout=torch.jagged)
+    with pytest.raises(TypeError, match="input is a jagged"):
+        aiter.rope_fwd(jagged, freqs, 0, False, False)
+    part = x[1:]
+    x.untyped_storage().resize_(0)
+    with pytest.raises((TypeError, ValueError), match="storage"):
+        aiter.rope_fwd_inplace(part, freqs, 0, False, False)
+
+
 def test_a_complex_muls_has_a_gradient(device):
     x = torch.tensor([3 + 4j], device=device, requires_grad=True)
     scalar = torch.nn.Parameter(torch.tensor([2.0], device=device))

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ropekit._torch.arguments import refuse_nested
 from ropekit.compat._calls import names_of
 from ropekit.compat._torch import aiter, ascend, cambricon, muls
 from ropekit.compat._torch.outputs import Outputs, require_writable
@@ -57,6 +58,7 @@ def _require_tensor(array: Any, name: str) -> None:
             f"{name} must be a PyTorch tensor in a call that PyTorch differentiates or traces, "
             f"but got {type(array).__name__}; convert it"
         )
+    refuse_nested(array, name)
 
 
 def _require_alike(out: Tensor, out_name: str, x: Tensor, name: str) -> None:

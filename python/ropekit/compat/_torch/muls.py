@@ -37,9 +37,10 @@ def _to_integer(y: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _factor(scalar: Any, x: Tensor) -> Any:
+    if isinstance(scalar, (int, torch.SymInt, torch.SymFloat)) and not isinstance(scalar, bool):
+        return scalar * 1.0  # float() would fix a symbolic value
     if not isinstance(scalar, Tensor):
-        is_symbolic = isinstance(scalar, (torch.SymInt, torch.SymFloat))
-        return scalar if is_symbolic else real_of(scalar, "scalar")
+        return real_of(scalar, "scalar")
     if scalar.numel() != 1 or scalar.is_complex() or x.dtype in _INTEGERS:
         raise TypeError(
             "scalar must be a number, or beside floating-point x a tensor with one real value, but "
