@@ -38,7 +38,8 @@ def _to_integer(y: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _factor(scalar: Any, x: Tensor) -> Any:
     if isinstance(scalar, (int, torch.SymInt, torch.SymFloat)) and not isinstance(scalar, bool):
-        return scalar * 1.0  # float() would fix a symbolic value
+        number: Any = scalar
+        return number * 1.0  # float() would fix a symbolic value
     if not isinstance(scalar, Tensor):
         return real_of(scalar, "scalar")
     if scalar.numel() != 1 or scalar.is_complex() or x.dtype in _INTEGERS:
