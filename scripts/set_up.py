@@ -1,4 +1,6 @@
-"""Finds or installs what a make target needs:  set_up.py build|cpp-tests|bench|test|lint|newest|torch-X
+"""Finds or installs what a make target needs:  set_up.py PURPOSE
+
+The purposes are build, cpp-tests, bench, test, lint, newest and torch-X.
 
 A Python that already has the packages is used as it is, so nothing needs a network. Otherwise their
 newest releases go into .venv, and `newest` brings that up to date. `torch-X` makes build/torch-X,

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ropekit import _routes
+from ropekit import _core, _routes
 from ropekit._arrays import Array
-from ropekit._call import Call
 from ropekit._stages import Norm, Store
 
 
@@ -58,9 +57,10 @@ def apply(
     Returns:
         q alone when k is omitted, else ``(q, k)``, in the input's kind, type and memory order.
     """
-    # By position, since keywords would add a quarter to the time of a small call.
-    call = Call(
+    run = _routes.traced_call if _routes.is_compiling() else _core.call
+    # After the first three, these are the leading fields of a `Call`.
+    return run(
+        out, norm, store,
         q, k, layout, positions, offsets, cu_seqlens, adjoint, inplace, None, None,
         cos, sin, angles, pairing, rotary_dim, rotary_offset, blocks, rounding,
     )  # fmt: skip
-    return _routes.rotate(call, out, norm, store)

@@ -59,12 +59,13 @@ class Call(NamedTuple):
 
 
 FIELDS = Call._fields
-_INDEX = {name: index for index, name in enumerate(FIELDS)}
+INDEX = {name: index for index, name in enumerate(FIELDS)}
+DEFAULTS = tuple(Call(None))
 
 
 def replace(call: Call, changes: dict[str, Any]) -> Call:
     """``call._replace(**changes)``, in a third of its time."""
     values = list(call)
     for name, value in changes.items():
-        values[_INDEX[name]] = value
+        values[INDEX[name]] = value
     return Call(*values)

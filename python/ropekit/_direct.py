@@ -6,12 +6,8 @@ from typing import Any
 
 from ropekit import _core
 from ropekit._arrays import Array, empty_beside, empty_like, namespace, type_name
-from ropekit._call import Call, Pair
+from ropekit._call import Pair
 from ropekit._rope_settings import RopeSettings
-
-
-def rotate(call: Call) -> Pair:
-    return _core.rotate(call, False)
 
 
 def empty_tables(rope: RopeSettings, positions: Array, dtype: Any) -> Pair:

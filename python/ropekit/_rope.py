@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ropekit import _routes
+from ropekit import _core, _routes
 from ropekit._arrays import Array
-from ropekit._call import Call
 from ropekit._rope_settings import RopeSettings
 from ropekit._stages import Norm, Store
 
@@ -42,8 +41,12 @@ class Rope(RopeSettings):
         Positions may be negative or fractional. With axes they are ``[axes or 1, tokens...]``.
         The other arguments and the result are those of `ropekit.apply`.
         """
-        call = Call(q, k, layout, positions, offsets, cu_seqlens, adjoint, inplace, self, seq_len)
-        return _routes.rotate(call, out, norm, store)
+        run = _routes.traced_call if _routes.is_compiling() else _core.call
+        # After the first three, these are the leading fields of a `Call`.
+        return run(
+            out, norm, store,
+            q, k, layout, positions, offsets, cu_seqlens, adjoint, inplace, self, seq_len,
+        )  # fmt: skip
 
     def tables(
         self, positions: Array, *, dtype: Any = None, seq_len: int | None = None

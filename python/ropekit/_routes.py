@@ -1,9 +1,10 @@
-"""Completes a call's record, and hands it to the extension or to PyTorch's routes."""
+"""Completes a call's record, and finds who runs it: the extension alone, or PyTorch's routes."""
 
 from __future__ import annotations
 
 import importlib.util
 import sys
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -15,16 +16,29 @@ from ropekit._stages import Norm, Store, is_module, norm_fields, out_fields, sto
 
 _torch_routes: Any = None
 _torch_error: Exception | None = None
+# It becomes PyTorch's own function, which torch.compile knows.
+is_compiling: Callable[[], bool] = bool
 
 
-def rotate(call: Call, out: Any, norm: Norm | None, store: Store | None) -> Any:
-    """The rest of `apply` and of a `Rope`'s call."""
+def traced_call(out: Any, norm: Norm | None, store: Store | None, *fields: Any) -> Any:
+    """`_core.call` for torch.compile, which can't look into the extension."""
+    call = complete(Call(*fields), out, norm, store)
+    results = _torch_routes.rotate(call)
+    return results[0] if call.k is None else results
+
+
+def complete(call: Call, out: Any, norm: Norm | None, store: Store | None) -> Call:
+    """The call with the fields that these three arguments give."""
     if call.layout is None and call.positions is None and call.cu_seqlens is None and store is None:
         _refuse_unnamed_layout(call.q)
-    if out is not None or norm is not None or store is not None:
-        call = replace(call, _stage_fields(call, out, norm, store))
-    results = (routes_for(call) if _torch_routes is None else _torch_routes).rotate(call)
-    return results[0] if call.k is None else results
+    fields = {} if norm is None else norm_fields(norm)
+    if norm is not None and (is_module(norm.q_weight) or is_module(norm.k_weight)):
+        fields.update(torch_routes().modules.norm_fields(norm, call))
+    if store is not None:
+        fields.update(store_fields(store))
+    if out is not None:
+        fields.update(out_fields(out, call.k is not None, call.inplace))
+    return replace(call, fields)
 
 
 def _refuse_unnamed_layout(q: Any) -> None:
@@ -36,24 +50,12 @@ def _refuse_unnamed_layout(q: Any) -> None:
         )
 
 
-def _stage_fields(call: Call, out: Any, norm: Norm | None, store: Store | None) -> dict[str, Any]:
-    fields = {} if norm is None else norm_fields(norm)
-    if norm is not None and (is_module(norm.q_weight) or is_module(norm.k_weight)):
-        routes = _import_torch_routes() if _torch_routes is None else _torch_routes
-        fields.update(routes.modules.norm_fields(norm, call))
-    if store is not None:
-        fields.update(store_fields(store))
-    if out is not None:
-        fields.update(out_fields(out, call.k is not None, call.inplace))
-    return fields
-
-
 def routes_for(arguments: tuple[Any, ...]) -> Any:
-    """A module with the functions ``rotate``, ``tables`` and ``shift`` of `_direct`."""
+    """A module with the functions ``tables`` and ``shift`` of `_direct`."""
     if _torch_routes is not None:
         return _torch_routes
     if sys.modules.get("torch") is not None and any(is_torch(value) for value in arguments):
-        return _import_torch_routes()
+        return torch_routes()
     return _direct
 
 
@@ -63,7 +65,9 @@ def is_direct(*arguments: Any) -> bool:
     return routes is _direct or bool(routes.route_of(arguments) == routes.DIRECT)
 
 
-def _import_torch_routes() -> Any:
+def torch_routes() -> Any:
+    if _torch_routes is not None:
+        return _torch_routes
     if _torch_error is not None:
         raise ImportError(f"ropekit can't use this PyTorch: {_torch_error}") from _torch_error
     from ropekit._torch import routes
@@ -72,10 +76,11 @@ def _import_torch_routes() -> Any:
 
 
 def _register() -> None:
-    global _torch_routes, _torch_error
+    global _torch_routes, _torch_error, is_compiling
     # An unsupported PyTorch must not fail to import. A call on one of its tensors raises the cause.
     try:
-        _torch_routes = _import_torch_routes()
+        _torch_routes = torch_routes()
+        is_compiling = _torch_routes.is_dynamo_compiling
     except Exception as error:
         _torch_error = error
 

@@ -42,6 +42,7 @@ const dlpack::ExchangeApi* exchange_api_of(nb::handle type) {
 
 Kind classify(nb::handle value) {
   if (is_instance(value, "torch", "Tensor")) {
+    imported<"ropekit._routes", "torch_routes">()();  // which raises if this PyTorch won't do
     return torch::is_ordinary_class(value.type()) ? Kind::torch : Kind::torch_subclass;
   }
   if (is_instance(value, "cupy", "ndarray")) return Kind::cupy;
@@ -168,11 +169,17 @@ Tensor dlpack_view(nb::handle array, const char* name, const dlpack::ExchangeApi
   return view;
 }
 
+// As PyTorch's own export does, for the tensors that its attributes would let pass.
+[[noreturn]] void raise_no_memory() {
+  PyErr_SetString(PyExc_BufferError, "the tensor has no memory");
+  throw nb::python_error();
+}
+
 // For a PyTorch without DLPack's exchange API. Its to_dlpack is slower than this, and lacks FP8.
 Tensor attribute_view(nb::handle array, const char* name) {
   Tensor view;
   view.dtype = dtype_of(array, name);
-  if (attribute<"is_meta">(array).is(Py_True)) torch::refuse_without_memory(array, name);
+  if (attribute<"is_meta">(array).is(Py_True)) raise_no_memory();
   view.data = PyLong_AsVoidPtr(call_method<"data_ptr">(array).ptr());
   if (attribute<"is_cpu">(array).is(Py_False)) {
     // AMD's GPUs count as CUDA in PyTorch.
@@ -187,19 +194,10 @@ Tensor attribute_view(nb::handle array, const char* name) {
   for (int dim = 0; dim < view.ndim; ++dim) {
     if (!nb::try_cast(shape[dim], view.shape[dim], false) ||
         !nb::try_cast(strides[dim], view.strides[dim], false)) {
-      torch::refuse_without_memory(array, name);  // its sizes are symbolic
+      raise_no_memory();  // its sizes are symbolic
     }
   }
   return view;
-}
-
-Tensor torch_view(nb::handle array, const char* name, const dlpack::ExchangeApi* exchange) {
-  try {
-    return exchange != nullptr ? dlpack_view(array, name, *exchange) : attribute_view(array, name);
-  } catch (const nb::python_error& error) {
-    if (!error.matches(PyExc_Exception)) throw;
-  }
-  torch::refuse_without_memory(array, name);
 }
 
 }  // namespace
@@ -214,7 +212,11 @@ Kind kind_of(nb::handle value) {
 Tensor unchecked_view_of(nb::handle array, const char* name, Use use) {
   if (array.is_none()) return {};
   const ArrayType type = type_of(array);
-  if (is_torch(type.kind)) return torch_view(array, name, type.exchange);
+  if (is_torch(type.kind)) {
+    Tensor view;
+    if (!try_view(array, name, view)) torch::refuse_without_memory(array, name);
+    return view;
+  }
   if (type.kind == Kind::cupy) return cupy_view(array, name);
   core::require_type(type.kind != Kind::masked_numpy, name,
                      " is a masked array, whose mask would be lost; pass its filled() values");
@@ -227,6 +229,19 @@ Tensor view_of(nb::handle array, const char* name, Use use) {
   const Tensor view = unchecked_view_of(array, name, use);
   if (is_torch(kind_of(array))) torch::require_value_in_memory(array, view, name);
   return view;
+}
+
+// PyTorch's own test for a storage costs more than the view does.
+bool try_view(nb::handle tensor, const char* name, ropekit_tensor& view) {
+  const dlpack::ExchangeApi* exchange = type_of(tensor).exchange;
+  try {
+    view =
+        exchange != nullptr ? dlpack_view(tensor, name, *exchange) : attribute_view(tensor, name);
+    return true;
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    return false;
+  }
 }
 
 nb::object empty_like(nb::handle array, const Tensor& view, const char* name) {

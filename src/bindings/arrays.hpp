@@ -21,6 +21,9 @@ Tensor view_of(nanobind::handle array, const char* name, Use use = Use::read);
 // The same, without asking whether a PyTorch tensor's memory holds its value.
 Tensor unchecked_view_of(nanobind::handle array, const char* name, Use use);
 
+// The same for a PyTorch tensor, unless it has no storage, as a sparse or a functorch one hasn't.
+bool try_view(nanobind::handle tensor, const char* name, ropekit_tensor& view);
+
 // A new array of the same kind, type, device and memory order.
 nanobind::object empty_like(nanobind::handle array, const Tensor& view, const char* name);
 

@@ -6,6 +6,7 @@
 
 #include "bindings/arrays.hpp"
 #include "bindings/names.hpp"
+#include "bindings/record.hpp"
 #include "core/error.hpp"
 #include "ropekit/ropekit.hpp"
 
@@ -42,28 +43,11 @@ int32_t choice_of(nb::handle value, const char* name,
              listed, ", but got ", nb::repr(value).c_str());
 }
 
-// A ropekit._call.Call, read by the names of its fields.
-class Record {
+// Reads a record's fields as the C ABI's types. An error names the field.
+class Fields : public Record {
  public:
-  // `routed` says that route_of has found every tensor's value in its memory.
-  Record(nb::handle call, bool routed) : call_(call), routed_(routed) {
-    core::require_type(call.type().is(imported<"ropekit._call", "Call">()), "expected a Call");
-  }
-
-  template <Name kName>
-  [[nodiscard]] nb::handle get() const {
-    static Py_ssize_t index = -1;
-    if (index < 0) {
-      index =
-          nb::cast<Py_ssize_t>(imported<"ropekit._call", "FIELDS">().attr("index")(kName.text + 0));
-    }
-    return PyTuple_GET_ITEM(call_.ptr(), index);
-  }
-
-  template <Name kName>
-  [[nodiscard]] bool has() const {
-    return !get<kName>().is_none();
-  }
+  explicit Fields(const Record& record, const CheckedViews* views = nullptr)
+      : Record(record), views_(views) {}
 
   template <Name kName>
   [[nodiscard]] bool flag() const {
@@ -72,7 +56,9 @@ class Record {
 
   template <Name kName>
   [[nodiscard]] Tensor view(Use use = Use::read, const char* name = kName.text) const {
-    return (routed_ ? unchecked_view_of : view_of)(get<kName>(), name, use);
+    if (!has<kName>()) return {};
+    const ropekit_tensor* known = views_ != nullptr ? views_->find(get<kName>()) : nullptr;
+    return known != nullptr ? Tensor(*known) : view_of(get<kName>(), name, use);
   }
 
   template <Name kName>
@@ -91,8 +77,7 @@ class Record {
   }
 
  private:
-  nb::handle call_;
-  bool routed_;
+  const CheckedViews* views_;
 };
 
 // An argument that is one int, or an array of them. A 0-d array on the host counts as an int.
@@ -137,7 +122,7 @@ void broadcast_offsets(ropekit_call& call) {
 // The call's Rope, or else its tables.
 class Angles {
  public:
-  explicit Angles(const Record& record) {
+  explicit Angles(const Fields& record) {
     if (record.has<"rope">()) {
       rope_ = nb::cast<const Rope&>(attribute<"_native">(record.get<"rope">())).handle();
       return;
@@ -166,7 +151,7 @@ class Angles {
 };
 
 // The inputs and their positions.
-ropekit_call call_of(const Record& record, const Tensor& q, const Tensor& k) {
+ropekit_call call_of(const Fields& record, const Tensor& q, const Tensor& k) {
   core::require_type(record.has<"q">(), "q must be a NumPy, PyTorch or CuPy array, but got None");
   ropekit_call call{.struct_size = sizeof call,
                     .q = q,
@@ -187,7 +172,7 @@ ropekit_call call_of(const Record& record, const Tensor& q, const Tensor& k) {
   return call;
 }
 
-ropekit_norm norm_of(const Record& record) {
+ropekit_norm norm_of(const Fields& record) {
   return {.struct_size = sizeof(ropekit_norm),
           .q_weight = record.view<"q_weight">(),
           .k_weight = record.view<"k_weight">(),
@@ -197,7 +182,7 @@ ropekit_norm norm_of(const Record& record) {
                                        : ROPEKIT_OVER_DEFAULT};
 }
 
-ropekit_store store_of(const Record& record) {
+ropekit_store store_of(const Fields& record) {
   core::require(record.has<"v">() || !record.has<"v_scale">(),
                 "v_scale needs v, which was not given");
   return {.struct_size = sizeof(ropekit_store),
@@ -233,43 +218,8 @@ void without_gil(const Function& function) {
   throw_if_failed(function());
 }
 
-nb::object rotate(nb::handle fields, bool routed) {
-  const Record record(fields, routed);
-  const bool inplace = record.flag<"inplace">();
-  const Use use = inplace ? Use::write : Use::read;
-  const Tensor q = record.view<"q">(use);
-  const Tensor k = record.view<"k">(use);
-  const Angles angles(record);
-  ropekit_call call = call_of(record, q, k);
-  call.flags = record.flag<"adjoint">() ? ROPEKIT_ADJOINT : 0;
-  ropekit_norm norm;
-  ropekit_store store;
-  if (record.has<"q_weight">()) call.norm = &(norm = norm_of(record));
-  if (record.has<"k_cache">()) call.store = &(store = store_of(record));
-
-  const bool allocates = !inplace && !record.has<"q_out">();
-  nb::object q_out = nb::borrow(inplace ? record.get<"q">() : record.get<"q_out">());
-  nb::object k_out = nb::borrow(inplace ? record.get<"k">() : record.get<"k_out">());
-  if (allocates) {
-    q_out = allocate_like(record.get<"q">(), q, "q", call.q_out);
-    k_out = allocate_like(record.get<"k">(), k, "k", call.k_out);
-  } else if (!inplace) {
-    call.q_out = record.view<"q_out">(Use::write, "q's out");
-    call.k_out = record.view<"k_out">(Use::write, "k's out");
-  }
-
-  without_gil([&] {
-    return angles.rope() != nullptr ? ropekit_rope_apply(angles.rope(), &call)
-                                    : ropekit_apply(angles.tables(), &call);
-  });
-  const std::array<nb::handle, 4> written{record.get<"k_cache">(), record.get<"v_cache">(), q_out,
-                                          k_out};
-  mark_written(std::span(written).first(allocates ? 2 : 4));
-  return checked(PyTuple_Pack(2, q_out.ptr(), k_out.ptr()));
-}
-
 nb::tuple backward(nb::handle fields, nb::handle q_out_grad, nb::handle k_out_grad) {
-  const Record record(fields, false);
+  const Fields record{Record(fields)};
   const Tensor q = record.view<"q">();
   const Tensor k = record.view<"k">();
   const Angles angles(record);
@@ -335,10 +285,48 @@ void fill_tables(const Rope& rope, nb::handle positions, nb::handle cos, nb::han
 
 }  // namespace
 
+nb::object rotate(const Record& call_record, const CheckedViews& views) {
+  const Fields record(call_record, &views);
+  const bool inplace = record.flag<"inplace">();
+  const Use use = inplace ? Use::write : Use::read;
+  const Tensor q = record.view<"q">(use);
+  const Tensor k = record.view<"k">(use);
+  const Angles angles(record);
+  ropekit_call call = call_of(record, q, k);
+  call.flags = record.flag<"adjoint">() ? ROPEKIT_ADJOINT : 0;
+  ropekit_norm norm;
+  ropekit_store store;
+  if (record.has<"q_weight">()) call.norm = &(norm = norm_of(record));
+  if (record.has<"k_cache">()) call.store = &(store = store_of(record));
+
+  const bool allocates = !inplace && !record.has<"q_out">();
+  nb::object q_out = nb::borrow(inplace ? record.get<"q">() : record.get<"q_out">());
+  nb::object k_out = nb::borrow(inplace ? record.get<"k">() : record.get<"k_out">());
+  if (allocates) {
+    q_out = allocate_like(record.get<"q">(), q, "q", call.q_out);
+    k_out = allocate_like(record.get<"k">(), k, "k", call.k_out);
+  } else if (!inplace) {
+    call.q_out = record.view<"q_out">(Use::write, "q's out");
+    call.k_out = record.view<"k_out">(Use::write, "k's out");
+  }
+
+  without_gil([&] {
+    return angles.rope() != nullptr ? ropekit_rope_apply(angles.rope(), &call)
+                                    : ropekit_apply(angles.tables(), &call);
+  });
+  const std::array<nb::handle, 4> written{record.get<"k_cache">(), record.get<"v_cache">(), q_out,
+                                          k_out};
+  mark_written(std::span(written).first(allocates ? 2 : 4));
+  return checked(PyTuple_Pack(2, q_out.ptr(), k_out.ptr()));
+}
+
 void bind_calls(nb::module_& module) {
   const auto any = nb::arg().none();
   const auto some = nb::arg();
-  module.def("rotate", rotate);
+  module.def("rotate", [](nb::handle call) {
+    const CheckedViews none;
+    return rotate(Record(call), none);
+  });
   module.def("norm_backward", backward, some, some, any);
   module.def("write", write);
   module.def("shift", shift_keys, some, any, any, any, any);

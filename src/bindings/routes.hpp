@@ -1,4 +1,5 @@
-// Decides which route a call takes. python/ropekit/_torch/routes.py describes the routes.
+// The entry of a Python call: it makes the call's record, and sends it along its route.
+// python/ropekit/_torch/routes.py describes the routes.
 #pragma once
 
 #include <nanobind/nanobind.h>

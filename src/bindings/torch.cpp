@@ -5,6 +5,7 @@
 
 #include "bindings/names.hpp"
 #include "core/error.hpp"
+#include "core/tensors.hpp"
 
 namespace nb = nanobind;
 
@@ -21,12 +22,12 @@ bool is_true(const nb::object& value) { return PyObject_IsTrue(value.ptr()) != 0
 nb::object call(nb::handle function) { return checked(PyObject_CallNoArgs(function.ptr())); }
 
 // A tensor whose storage has no memory gives its offset from null as its address.
-bool storage_is_null(nb::handle tensor, uintptr_t address) {
+bool storage_is_null(nb::handle tensor, const ropekit_tensor& view) {
+  const auto address = reinterpret_cast<uintptr_t>(view.data);
   constexpr uintptr_t kMaxOffsetBytes = uintptr_t{1} << 44;
   if (address >= kMaxOffsetBytes) return false;
   const auto offset = nb::cast<uintptr_t>(call_method<"storage_offset">(tensor));
-  if (offset == 0) return address == 0;
-  return address == offset * nb::cast<uintptr_t>(call_method<"element_size">(tensor));
+  return address == offset * core::element_bytes(view.dtype);
 }
 
 bool has_elements(nb::handle tensor) { return is_true(call_method<"numel">(tensor)); }
@@ -88,26 +89,15 @@ bool is_ordinary_class(nb::handle type) {
   return type.is(imported<"torch", "Tensor">()) || type.is(imported<"torch.nn", "Parameter">());
 }
 
-bool value_is_in_memory(nb::handle tensor, const char* name) {
-  // PyTorch's own test for a storage costs ten times as much as this.
-  const nb::object address =
-      nb::steal(PyObject_CallMethodNoArgs(tensor.ptr(), interned<"data_ptr">().ptr()));
-  if (!address.is_valid()) {
-    if (PyErr_ExceptionMatches(PyExc_RuntimeError) == 0) throw nb::python_error();
-    PyErr_Clear();
-    return false;
-  }
-  if (!storage_is_null(tensor, nb::cast<uintptr_t>(address))) {
-    return call_method<"is_neg">(tensor).is(Py_False);
-  }
-  if (is_true(attribute<"is_meta">(tensor))) return false;
+bool value_is_in_memory(nb::handle tensor, const ropekit_tensor& view, const char* name) {
+  if (!storage_is_null(tensor, view)) return call_method<"is_neg">(tensor).is(Py_False);
   if (!has_elements(tensor)) return true;
   refuse_if_freed(tensor, name);
   return false;
 }
 
 void require_value_in_memory(nb::handle tensor, const Tensor& view, const char* name) {
-  if (storage_is_null(tensor, reinterpret_cast<uintptr_t>(view.data)) && has_elements(tensor)) {
+  if (storage_is_null(tensor, view) && has_elements(tensor)) {
     if (is_ordinary_class(tensor.type())) refuse_if_freed(tensor, name);
     refuse_without_memory(tensor, name);
   }

@@ -19,9 +19,9 @@ bool requires_grad(nanobind::handle tensor);
 // Tensor and Parameter themselves, whose operations no subclass overrides.
 bool is_ordinary_class(nanobind::handle type);
 
-// Whether the tensor's memory holds its value. It doesn't for meta, sparse and zero tensors, for
-// lazily negated views, and for the wrappers of transforms. Raises if the storage was freed.
-bool value_is_in_memory(nanobind::handle tensor, const char* name);
+// Whether the tensor's memory holds its value. It doesn't for zero tensors, or for
+// lazily negated views. Raises if the storage was freed.
+bool value_is_in_memory(nanobind::handle tensor, const ropekit_tensor& view, const char* name);
 
 // Raises unless a kernel may use `view`, which PyTorch gave for `tensor`.
 void require_value_in_memory(nanobind::handle tensor, const Tensor& view, const char* name);

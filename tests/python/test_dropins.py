@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from ropekit import _core
+from ropekit._call import Call
 from ropekit.compat import flash_attn, flashinfer, onnx, vllm
 
 HEAD = 24
@@ -20,14 +21,15 @@ def seed():
 def launches(monkeypatch):
     """Each call that reaches the engine, with its q and k and its new results."""
     calls = []
-    rotate = _core.rotate
+    run = _core.call
 
-    def record(call, routed):
-        results = rotate(call, routed)
-        calls.append((call, call.q, call.k, *((None, None) if call.inplace else results)))
+    def record(out, norm, store, *fields):
+        call, results = Call(*fields), run(out, norm, store, *fields)
+        new = (None, None) if call.inplace else (results, None) if call.k is None else results
+        calls.append((call, call.q, call.k, *new))
         return results
 
-    monkeypatch.setattr(_core, "rotate", record)
+    monkeypatch.setattr(_core, "call", record)
     return calls
 
 

@@ -109,7 +109,7 @@ def with_ctrl_c(function):
 
 @pytest.fixture
 def interrupt(monkeypatch):
-    for name in ("rotate", "shift", "write"):
+    for name in ("call", "rotate", "shift", "write"):
         monkeypatch.setattr(_core, name, with_ctrl_c(getattr(_core, name)))
     return monkeypatch
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from ropekit import _core
 from ropekit._arrays import Array
 from ropekit._call import FIELDS, Call, Pair, replace
-from ropekit._torch import arguments, derivatives, internals, routes
+from ropekit._torch import arguments, derivatives, internals
 from ropekit._torch.derivatives import DIFFERENTIABLE
 from ropekit._torch.operands import narrowed, operands_of
 from ropekit._torch.schemas import INPUTS
@@ -67,7 +67,7 @@ class RotateLinear(internals.SingleLevelFunction):  # type: ignore[misc]
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Array, call: Call) -> Pair:
-        results = _core.rotate(call, True)
+        results = _core.rotate(call)
         ctx.save_for_backward(*_other_tensors_of(call))
         ctx.rest = (not call.adjoint, False, *_settings_of(call))
         ctx.set_materialize_grads(False)
@@ -77,8 +77,8 @@ class RotateLinear(internals.SingleLevelFunction):  # type: ignore[misc]
     def backward(ctx: Any, *grads: Array) -> Any:
         call = tuple.__new__(Call, _in_field_order(grads + ctx.saved_tensors + ctx.rest))
         if call.q is not None:
-            return (*routes.rotate(call), None)
-        return None, None if call.k is None else routes.rotate(narrowed(call, ["k"]))[0], None
+            return (*_core.dispatch(call), None)
+        return None, None if call.k is None else _core.dispatch(narrowed(call, ["k"]))[0], None
 
 
 def _save(ctx: Any, call: Call) -> None:
@@ -162,7 +162,7 @@ def rotate(call: Call) -> Pair:
     if _is_linear(call):
         results = RotateLinear.apply(call.q, call.k, call)
     else:
-        results = Rotate.apply(*differentiable_of(call), call, _run)
+        results = Rotate.apply(*differentiable_of(call), call, _core.rotate)
     return results
 
 
@@ -172,10 +172,6 @@ def _is_linear(call: Call) -> bool:
         return False
     needs = getattr(call.q, "requires_grad", False)
     return needs and (call.k is None or getattr(call.k, "requires_grad", False))
-
-
-def _run(call: Call) -> Pair:
-    return _core.rotate(call, True)
 
 
 def _check_writable(call: Call, operands: list[str]) -> None:
@@ -208,7 +204,7 @@ def _rotate_in_place(call: Call) -> Pair:
     inputs = [part.q.clone() if keeps_inputs else part.q for part in parts]
     versions = [internals.version_of(part.q) for part in parts]
     try:
-        results = _run(call)
+        results = _core.rotate(call)
         for part, before in zip(parts, inputs, strict=True):
             RotateInPlace.apply(*differentiable_of(part), part, before)
     except BaseException:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ropekit import _direct
+from ropekit import _core, _direct
 from ropekit._arrays import empty_beside
 from ropekit._call import FIELDS, Call, Pair, replace
 from ropekit._rope_settings import RopeSettings
@@ -62,7 +62,7 @@ def _example(value: Any) -> Any:
 def rotate(call: Call, constant: Constant = _literal) -> Pair:
     if call.k_cache is not None:
         raise ValueError("store cannot be exported to ONNX; write the cache with index_put")
-    _direct.rotate(replace(call, {name: _example(getattr(call, name)) for name in FIELDS}))
+    _core.rotate(replace(call, {name: _example(getattr(call, name)) for name in FIELDS}))
 
     if call.rope is None:
         cos, sin = _table_rows(call, constant)

@@ -58,13 +58,13 @@ rotate_op = _define(
     "rotate",
     ROTATE.text,
     "(Tensor, Tensor)",
-    lambda *values: padded(*_direct.rotate(ROTATE.call_of(values))),
+    lambda *values: padded(*_core.rotate(ROTATE.call_of(values))),
     lambda q, k, *rest: padded(_empty_like(q), _empty_like(k)),
 )
 
 
 def _write(*values: Any) -> None:
-    _direct.rotate(WRITE.call_of(values))
+    _core.rotate(WRITE.call_of(values))
 
 
 write_op = _define("rotate_", WRITE.text, "()", _write, lambda *values: None)

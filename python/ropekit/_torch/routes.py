@@ -18,12 +18,12 @@ from torch.compiler import is_dynamo_compiling
 from ropekit import _core, _direct
 from ropekit._arrays import type_name
 from ropekit._call import Call, Pair
-from ropekit._core import AUTOGRAD, DIRECT, OPS
+from ropekit._core import DIRECT, OPS
 from ropekit._rope_settings import RopeSettings
 from ropekit._torch import autograd, modules, onnx, ops, schemas
 from ropekit._torch.arguments import length_of, require_tensor, tensor_of, tensor_or_integer
 
-__all__ = ["DIRECT", "modules", "rotate", "route_of", "shift", "tables"]
+__all__ = ["DIRECT", "is_dynamo_compiling", "modules", "rotate", "route_of", "shift", "tables"]
 
 
 def route_of(arguments: tuple[Any, ...]) -> int:
@@ -33,12 +33,12 @@ def route_of(arguments: tuple[Any, ...]) -> int:
 
 
 def rotate(call: Call) -> Pair:
-    route = route_of(call)
-    if route == DIRECT:
-        return _core.rotate(call, True)
-    if route == AUTOGRAD:
-        return autograd.rotate(call)
+    if is_dynamo_compiling() and route_of(call) == OPS:
+        return rotate_by_ops(call)
+    return _core.dispatch(call)
 
+
+def rotate_by_ops(call: Call) -> Pair:
     call = schemas.checked(call)
     if _has_dtensor(call):
         if call.q_out is not None or call.k_cache is not None:
