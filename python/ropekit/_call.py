@@ -13,7 +13,8 @@ Pair: TypeAlias = tuple[Array, Array]
 class Call(NamedTuple):
     """The extension and the registered ops read these fields by name. None means "not given".
 
-    A new argument is a field here, a line in src/bindings/calls.cpp, and one in _torch/schemas.py.
+    A new option of Norm or Store is a field there and here, a line in src/bindings/calls.cpp, and
+    one in _torch/schemas.py.
     """
 
     q: Array
@@ -65,7 +66,7 @@ DEFAULTS = tuple(Call(None))
 
 def replace(call: Call, changes: dict[str, Any]) -> Call:
     """``call._replace(**changes)``, in a third of its time."""
-    values = list(call)
+    values: list[Any] = list(call)
     for name, value in changes.items():
         values[INDEX[name]] = value
     return Call(*values)

@@ -43,7 +43,7 @@ def complete(call: Call, out: Any, norm: Norm | None, store: Store | None) -> Ca
 
 def _refuse_unnamed_layout(q: Any) -> None:
     """The core takes 3-D data for "thd", as C callers and exported programs need."""
-    if hasattr(q, "ndim") and q.ndim == 3:
+    if (is_torch(q) or hasattr(q, "ndim")) and q.ndim == 3:
         raise ValueError(
             "layout must be named (thd, bsd or htd) for 3-D input without positions, cu_seqlens or "
             f"store, since a wrong guess would be silent; q has shape {list(q.shape)}"

@@ -1,6 +1,6 @@
 """The steps that can be fused around a rotation, and the fields that each gives a `Call`."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
 from ropekit._arrays import Array
@@ -58,8 +58,14 @@ class Store:
     v_scale: float | None = None
 
 
+# Each is also a field of a Call.
+_NORM_FIELDS = tuple(field.name for field in fields(Norm))
+_STORE_FIELDS = tuple(field.name for field in fields(Store))
+
+
 def is_module(weight: object) -> bool:
-    return hasattr(weight, "forward")
+    """It asks the class, since torch.compile can't always ask a tensor."""
+    return hasattr(type(weight), "forward")
 
 
 def norm_fields(norm: Norm) -> dict[str, Any]:
@@ -67,14 +73,8 @@ def norm_fields(norm: Norm) -> dict[str, Any]:
         raise TypeError(f"norm must be a ropekit.Norm, but got {type(norm).__name__}")
     if norm.q_weight is None:
         raise TypeError("q_weight must be an array or a torch.nn.RMSNorm, but got None")
-    fields = {
-        "q_weight": norm.q_weight,
-        "k_weight": norm.k_weight,
-        "eps": norm.eps,
-        "weight_offset": norm.weight_offset,
-        "over": norm.over,
-    }
-    return {**fields, **flat_weights(norm)} if norm.over == BY_SHAPE else fields
+    given = {name: getattr(norm, name) for name in _NORM_FIELDS}
+    return {**given, **flat_weights(norm)} if norm.over == BY_SHAPE else given
 
 
 def flat_weights(norm: Any) -> dict[str, Any]:
@@ -91,14 +91,7 @@ def store_fields(store: Store) -> dict[str, Any]:
         raise TypeError(f"store must be a ropekit.Store, but got {type(store).__name__}")
     if store.k_cache is None:
         raise TypeError("k_cache must be an array, but got None")
-    return {
-        "k_cache": store.k_cache,
-        "slots": store.slots,
-        "v": store.v,
-        "v_cache": store.v_cache,
-        "k_scale": store.k_scale,
-        "v_scale": store.v_scale,
-    }
+    return {name: getattr(store, name) for name in _STORE_FIELDS}
 
 
 def out_fields(out: Any, has_k: bool, inplace: bool) -> dict[str, Any]:

@@ -80,12 +80,13 @@ class Fields : public Record {
   const CheckedViews* views_;
 };
 
-// An argument that is one int, or an array of them. A 0-d array on the host counts as an int.
-void read_int_or_array(nb::handle value, const char* name, int64_t& scalar, ropekit_tensor& array) {
+// An argument that is one int, or an array of them. As in PyTorch, a 0-d array on the host may
+// stand beside data on a GPU, and then counts as an int.
+void read_int_or_array(nb::handle value, const char* name, Device device, int64_t& scalar,
+                       ropekit_tensor& array) {
   if (has_length(value)) {
     const Tensor view = view_of(value, name);
-    const bool is_integer = view.dtype == ROPEKIT_INT32 || view.dtype == ROPEKIT_INT64;
-    if (view.ndim > 0 || view.device.type != ROPEKIT_CPU || !is_integer) {
+    if (view.ndim > 0 || view.device.type != ROPEKIT_CPU || device.type == ROPEKIT_CPU) {
       array = view;
       return;
     }
@@ -112,8 +113,8 @@ void broadcast_offsets(ropekit_call& call) {
     constexpr std::array<int64_t, 2> kOnes{1, 1};
     broadcast(call.offsets, std::span(kOnes).first(packed ? 1 : 2));
   } else if (packed) {
-    broadcast(call.offsets, std::array{std::max<int64_t>(call.cu_seqlens.shape[0] - 1,
-                                                         call.cu_seqlens.ndim == 0)});
+    const bool is_cut = call.cu_seqlens.ndim == 1 && call.cu_seqlens.shape[0] > 0;
+    broadcast(call.offsets, std::array{is_cut ? call.cu_seqlens.shape[0] - 1 : 1});
   } else {
     broadcast(call.offsets, std::array{call.q.shape[call.layout == ROPEKIT_SBHD ? 1 : 0]});
   }
@@ -166,7 +167,7 @@ ropekit_call call_of(const Fields& record, const Tensor& q, const Tensor& k) {
         ROPEKIT_BSHD + record.choice<"layout">("bshd", "sbhd", "bhsd", "thd", "bsd", "htd");
   }
   if (record.has<"offsets">()) {
-    read_int_or_array(record.get<"offsets">(), "offsets", call.offset, call.offsets);
+    read_int_or_array(record.get<"offsets">(), "offsets", q.device, call.offset, call.offsets);
     if (is_zero_dimensional(call.offsets)) broadcast_offsets(call);
   }
   return call;
@@ -251,7 +252,7 @@ void shift_keys(const Rope& rope, nb::handle k_cache, nb::handle slots, nb::hand
                       .slots = view_of(slots, "slots"),
                       .seq_len = positive_of(seq_len, "seq_len")};
   core::require_type(!delta.is_none(), "delta must be an int or an array, but got None");
-  read_int_or_array(delta, "delta", shift.delta, shift.deltas);
+  read_int_or_array(delta, "delta", shift.k_cache.device, shift.delta, shift.deltas);
   if (is_zero_dimensional(shift.deltas)) {
     broadcast(shift.deltas, std::span(shift.slots.shape).first(shift.slots.ndim));
   }

@@ -265,11 +265,13 @@ def test_numpy_data_is_refused_beside_a_table_that_needs_a_gradient():
         (lambda x: (x * 1)[:, :1].expand(3, 2, 8), "overlap|stride"),
     ],
 )
-def test_a_refused_in_place_call_changes_neither_memory_nor_history(view, message, device):
+@pytest.mark.parametrize("in_mode", [False, True])
+def test_a_refused_in_place_call_changes_neither_memory_nor_history(view, message, in_mode, device):
     x = randn(3, 2, 8, device=device, grad=True)
     q, k = x * 1, view(x)
     before, history = (q.clone(), k.clone()), q.grad_fn
-    with pytest.raises(ValueError, match=message):
+    mode = torch.device(device) if in_mode else torch.enable_grad()
+    with mode, pytest.raises(ValueError, match=message):
         ROPE(q, k, inplace=True, layout="thd")
     assert_same((q, k), before)
     assert q.grad_fn is history

@@ -83,6 +83,7 @@ def test_a_compiled_norm_in_place_on_its_own_input_keeps_the_old_values(device):
     assert_same(torch.autograd.grad(result, (x, weight), x), expected)
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 5), reason="Inductor fails on a symbolic offset")
 def test_packed_qkv_compiles_once_for_all_lengths_and_is_not_copied(device):
     with forward_ad.dual_level():  # from here on, the ops look for tangents in every call
         ROPE(forward_ad.make_dual(*torch.ones(2, 1, 1, 8)), layout="thd")
@@ -256,6 +257,7 @@ def run_python(code, *arguments):
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 5), reason="it can't load a custom op that writes")
 def test_a_new_process_that_imports_ropekit_first_loads_a_program_and_compiles(tmp_path):
     x, at = randn(4, 2, 8), torch.arange(4)
     torch.export.save(exported("cpu", strict=False), tmp_path / "layer.pt2")

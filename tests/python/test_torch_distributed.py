@@ -217,6 +217,8 @@ SCENARIOS = {
     "FSDP2": fsdp2_trains_the_norms,
     "the example": example,
 }
+# The first release of PyTorch that has what these need.
+FIRST_RELEASE = {"FSDP2": (2, 6), "the example": (2, 5)}
 
 
 def work(rank, folder):
@@ -252,6 +254,8 @@ def reports(tmp_path_factory):
 
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_two_processes_agree_with_one(name, reports):
+    if torch.__version__ < FIRST_RELEASE.get(name, (2, 4)):
+        pytest.skip("needs a later PyTorch")
     for report in reports:
         assert report[name] is None, report[name]
 

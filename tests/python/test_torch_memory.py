@@ -2,6 +2,7 @@
 
 import _thread
 import functools
+import signal
 
 import pytest
 import torch
@@ -111,7 +112,10 @@ def with_ctrl_c(function):
 def interrupt(monkeypatch):
     for name in ("call", "rotate", "shift", "write"):
         monkeypatch.setattr(_core, name, with_ctrl_c(getattr(_core, name)))
-    return monkeypatch
+    # A process that runs in the background ignores the signal.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield monkeypatch
+    signal.signal(signal.SIGINT, previous)
 
 
 WRITES = {

@@ -12,7 +12,7 @@ from torch import Tensor
 from ropekit import _core
 from ropekit._arrays import Array
 from ropekit._call import FIELDS, Call, Pair, replace
-from ropekit._torch import arguments, derivatives, internals
+from ropekit._torch import arguments, derivatives, internals, routes
 from ropekit._torch.derivatives import DIFFERENTIABLE
 from ropekit._torch.operands import narrowed, operands_of
 from ropekit._torch.schemas import INPUTS
@@ -77,8 +77,8 @@ class RotateLinear(internals.SingleLevelFunction):  # type: ignore[misc]
     def backward(ctx: Any, *grads: Array) -> Any:
         call = tuple.__new__(Call, _in_field_order(grads + ctx.saved_tensors + ctx.rest))
         if call.q is not None:
-            return (*_core.dispatch(call), None)
-        return None, None if call.k is None else _core.dispatch(narrowed(call, ["k"]))[0], None
+            return (*routes.rotate(call), None)
+        return None, None if call.k is None else routes.rotate(narrowed(call, ["k"]))[0], None
 
 
 def _save(ctx: Any, call: Call) -> None:
@@ -158,9 +158,8 @@ def rotate(call: Call) -> Pair:
         call = replace(call, {"offsets": None, "offset": call.offset + offset})
     if call.inplace:
         return _rotate_in_place(call)
-    results: Pair
     if _is_linear(call):
-        results = RotateLinear.apply(call.q, call.k, call)
+        results: Pair = RotateLinear.apply(call.q, call.k, call)
     else:
         results = Rotate.apply(*differentiable_of(call), call, _core.rotate)
     return results
@@ -174,13 +173,18 @@ def _is_linear(call: Call) -> bool:
     return needs and (call.k is None or getattr(call.k, "requires_grad", False))
 
 
-def _check_writable(call: Call, operands: list[str]) -> None:
-    """Autograd would refuse these too, but only after the kernel has written."""
+def _operands_with_history(call: Call) -> list[str]:
+    needed = requiring_gradient(call)
+    return [name for name in operands_of(call) if derivatives.depends(name, needed)]
+
+
+def check_writable(call: Call) -> None:
+    """Autograd would refuse these too, but only after a write."""
     for name in INPUTS:
         tensor = getattr(call, name)
         if isinstance(tensor, Tensor) and tensor.is_inference():
             raise ValueError(f"{name} is an inference tensor, which autograd can't use; clone it")
-    for name in operands:
+    for name in _operands_with_history(call):
         tensor = arguments.require_tensor(getattr(call, name), name)
         base = internals.base_of(tensor)
         if tensor.requires_grad and (base.is_leaf or tensor.is_leaf):
@@ -188,6 +192,9 @@ def _check_writable(call: Call, operands: list[str]) -> None:
                 f"{name} is a leaf that requires a gradient, or a view of one, so it can't be "
                 "rotated in place"
             )
+        steps = zip(tensor.shape, tensor.stride(), strict=True)
+        if any(isinstance(step, int) and step == 0 and size > 1 for size, step in steps):
+            raise ValueError(f"{name} is written, but is expanded, with strides {tensor.stride()}")
         if base is not tensor and not internals.is_writable_view(tensor):
             raise ValueError(
                 f"{name} is a view that autograd lets nothing write in place, such as one from "
@@ -196,11 +203,9 @@ def _check_writable(call: Call, operands: list[str]) -> None:
 
 
 def _rotate_in_place(call: Call) -> Pair:
-    needed = requiring_gradient(call)
-    operands = [name for name in operands_of(call) if derivatives.depends(name, needed)]
-    _check_writable(call, operands)
-    parts = [narrowed(call, [name]) for name in operands]
-    keeps_inputs = derivatives.reads_inputs(call, needed)
+    check_writable(call)
+    parts = [narrowed(call, [name]) for name in _operands_with_history(call)]
+    keeps_inputs = derivatives.reads_inputs(call, requiring_gradient(call))
     inputs = [part.q.clone() if keeps_inputs else part.q for part in parts]
     versions = [internals.version_of(part.q) for part in parts]
     try:

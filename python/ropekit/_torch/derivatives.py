@@ -81,7 +81,7 @@ def tangent(call: Call, tangents: Call) -> Tensor:
         norm = composed.RmsNorm(call)
         x, x_tangent = norm.result(), norm.tangent(tangents.q, tangents.q_weight)
 
-    terms = []
+    terms: list[Tensor] = []
     if x_tangent is not None:
         terms.append(ops.rotate(_bare(call, x_tangent.to(x.dtype), adjoint=call.adjoint))[0])
     if any(getattr(tangents, name) is not None for name in _TABLES):

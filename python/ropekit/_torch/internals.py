@@ -119,4 +119,5 @@ def untraced() -> Any:
 
 def example_value(size: Any) -> int:
     """A size's value in the example inputs, without a guard if it is symbolic."""
-    return int(size.node.hint if isinstance(size, torch.SymInt) else size)
+    value = size.node.hint if isinstance(size, torch.SymInt) else size
+    return 2 if value is None else int(value)  # a size that depends on the data has none

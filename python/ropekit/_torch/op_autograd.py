@@ -1,5 +1,7 @@
 """The ops' autograd kernels, for reverse and for forward mode."""
 
+# mypy: disable-error-code="no-untyped-call"
+
 from __future__ import annotations
 
 import contextlib

@@ -20,7 +20,7 @@ from ropekit._arrays import type_name
 from ropekit._call import Call, Pair
 from ropekit._core import DIRECT, OPS
 from ropekit._rope_settings import RopeSettings
-from ropekit._torch import autograd, modules, onnx, ops, schemas
+from ropekit._torch import autograd, internals, modules, onnx, ops, schemas
 from ropekit._torch.arguments import length_of, require_tensor, tensor_of, tensor_or_integer
 
 __all__ = ["DIRECT", "is_dynamo_compiling", "modules", "rotate", "route_of", "shift", "tables"]
@@ -48,7 +48,13 @@ def rotate_by_ops(call: Call) -> Pair:
         return sharding.rotate(call)
     if call.q_out is not None or call.k_cache is not None:
         autograd.refuse_writes_with_gradient(call)
-    return onnx.rotate(call) if onnx.is_exporting() else ops.rotate(call)
+    if onnx.is_exporting():
+        return onnx.rotate(call)
+    # A compiler or a transform applies its own rules to a write.
+    is_eager = not is_dynamo_compiling() and not internals.transforms_active()
+    if call.inplace and is_eager and autograd.need_gradient(call):
+        autograd.check_writable(call)
+    return ops.rotate(call)
 
 
 def tables(rope: RopeSettings, positions: Any, dtype: Any, seq_len: int | None) -> Any:

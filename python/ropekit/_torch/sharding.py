@@ -153,7 +153,7 @@ def _first_token(call: Call, cuts: list[str]) -> int:
     for mesh_dim, cut in enumerate(cuts):
         if cut == "s":
             chunk = (length + mesh.size(mesh_dim) - 1) // mesh.size(mesh_dim)
-            skipped = min(mesh.get_local_rank(mesh_dim) * chunk, length)
+            skipped = min(mesh.get_coordinate()[mesh_dim] * chunk, length)
             first, length = first + skipped, min(chunk, length - skipped)
     return first
 

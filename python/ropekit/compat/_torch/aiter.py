@@ -29,7 +29,7 @@ def _packed(cu_seqlens: Any, freqs: Any) -> Options:
 
 def _cached(cos: Any, sin: Any, *indices: Any) -> Options:
     options = {"layout": "sbhd", "cos": _table(cos, "cos"), "sin": _table(sin, "sin")}
-    for name, array in zip(("positions", "offsets"), indices, strict=False):
+    for name, array in zip(("positions", "offsets")[: len(indices)], indices, strict=True):
         options[name] = shaped(array, name, (ANY, ANY), "[s, b]")
     return options
 
@@ -85,7 +85,7 @@ def _operator(name: str) -> Callable[..., Sequence[Tensor]]:
             options = family(*tables)
             table = options["cos"] if "cos" in options else options["angles"]
             width = channels_per_column * columns_of(table)
-            options.update(rotary_dim=width, rotary_offset=-width if nope_first else 0)
+            options.update({"rotary_dim": width, "rotary_offset": -width if nope_first else 0})
         pairing = "interleaved" if rotate_style == 1 else "half"
         return rotate(outputs, inputs, pairing=pairing, adjoint=adjoint, **options)
 

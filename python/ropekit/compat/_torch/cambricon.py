@@ -70,7 +70,9 @@ def rotary(
         shaped(options["cos"], "cos_cache", [ANY] * 3, "[batch, rows, rotary_dim] with dynamic_ntk")
     else:
         shaped(options["cos"], "cos_cache", [ANY] * 2, "[rows, rotary_dim] without dynamic_ntk")
-    options.update(layout="thd" if packed else "bshd", rotary_dim=columns_of(options["cos"]))
+    options.update(
+        {"layout": "thd" if packed else "bshd", "rotary_dim": columns_of(options["cos"])}
+    )
     if discrete:
         options["positions"] = _per_token(position_ids, x, ())
     elif position_ids is not None:
@@ -104,6 +106,6 @@ def glm6b_rotary(
 
     # The two halves of the heads are a batch of two sequences, each with its own positions.
     halves = torch.unflatten(x.flatten(0, -3), -1, (2, half)).movedim(-2, 0)
-    options.update(layout="bshd", positions=positions)
+    options.update({"layout": "bshd", "positions": positions})
     (rotated,) = rotate_before_write([halves], outputs[0] is x, **options)
     return write(outputs, [rotated.movedim(0, -2).reshape(x.shape)])
