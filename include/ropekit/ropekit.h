@@ -11,6 +11,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "ropekit/device/frequencies.h"
+
 #define ROPEKIT_VERSION "0.1.0"
 
 #if defined(__GNUC__)
@@ -117,18 +119,40 @@ enum ropekit_norm_over {
    * of [heads, head_size] is refused, since models mean either by it. */
   ROPEKIT_OVER_DEFAULT = 0,
   ROPEKIT_OVER_HEAD = 1,
-  ROPEKIT_OVER_HEADS = 2
+  ROPEKIT_OVER_HEADS = 2,
+  /* Each head's channels outside the window, as in latent attention. The weight has only those. */
+  ROPEKIT_OVER_UNROTATED = 3
 };
 
-/* RMS norm before the rotation, times weight + weight_offset. A weight has the shape [head_size],
- * [heads * head_size] or [heads, head_size]. */
+enum ropekit_norm_kind {
+  ROPEKIT_RMS_NORM = 0,
+  ROPEKIT_LAYER_NORM = 1 /* subtracts the mean first */
+};
+
+enum ropekit_norm_flags {
+  ROPEKIT_NORM_AFTER = 1,            /* the norm follows the rotation */
+  ROPEKIT_NORM_Q_WITHOUT_WEIGHT = 2, /* in place of q_weight: a weight of 1 */
+  ROPEKIT_NORM_K_WITHOUT_WEIGHT = 4,
+  /* Nothing is rounded on the way to the result, unless these ask for the data's type where a
+   * model's own code has it: between the normalised value and its weight, and between the norm and
+   * the rotation. ROPEKIT_ROUND_EAGER needs the second. */
+  ROPEKIT_NORM_ROUND_BEFORE_WEIGHT = 8,
+  ROPEKIT_NORM_ROUND_BETWEEN = 16
+};
+
+/* A norm before the rotation: the normalised value times weight + weight_offset, plus the bias. A
+ * weight has the shape [head_size], [heads * head_size] or [heads, head_size]. */
 typedef struct ropekit_norm {
   size_t struct_size;
-  ropekit_tensor q_weight;
+  ropekit_tensor q_weight; /* not given: only k is normalised */
   ropekit_tensor k_weight; /* given exactly when k is */
   double eps;
   double weight_offset;
-  int64_t over; /* enum ropekit_norm_over */
+  int32_t over;          /* enum ropekit_norm_over */
+  int32_t kind;          /* enum ropekit_norm_kind */
+  ropekit_tensor q_bias; /* each is optional, and shaped like its weight */
+  ropekit_tensor k_bias;
+  uint64_t flags; /* enum ropekit_norm_flags */
 } ropekit_norm;
 
 /* Also writes the rotated k, and v, to row slot % page_size of page slot / page_size. */
@@ -140,6 +164,10 @@ typedef struct ropekit_store {
   ropekit_tensor v_cache;
   double k_scale; /* the cache holds value / scale; give 1 for none, since 0 is refused */
   double v_scale;
+  /* In place of those numbers: tensors on the data's device, with one value or one for each head.
+   */
+  ropekit_tensor k_scales;
+  ropekit_tensor v_scales;
 } ropekit_store;
 
 /* The data of a call, and the position of each token. */
@@ -147,7 +175,7 @@ typedef struct ropekit_call {
   size_t struct_size;
   ropekit_tensor q;
   ropekit_tensor k;     /* optional */
-  ropekit_tensor q_out; /* not given: in place */
+  ropekit_tensor q_out; /* of any float type, or FP8; not given: in place */
   ropekit_tensor k_out;
   int32_t layout; /* enum ropekit_layout */
   uint32_t flags; /* enum ropekit_call_flags */
@@ -163,6 +191,11 @@ typedef struct ropekit_call {
   const ropekit_store* store;
   void* stream;                      /* a cudaStream_t; ignored on the CPU */
   ropekit_parallel_for parallel_for; /* replaces OpenMP; ignored on a GPU */
+  /* q_out and k_out hold value / scale. As in ropekit_store, each scale is a number or a tensor. */
+  double q_out_scale;
+  double k_out_scale;
+  ropekit_tensor q_out_scales;
+  ropekit_tensor k_out_scales;
 } ropekit_call;
 
 /* ---- The window: which channels turn, and with which partner --------------------------------- */
@@ -172,6 +205,9 @@ enum ropekit_pairing {
   ROPEKIT_INTERLEAVED = 1,        /* (2j, 2j + 1) */
   ROPEKIT_INTERLEAVED_TO_HALF = 2 /* reads interleaved and writes half; out of place only */
 };
+
+/* The rotary_dim of a layer without RoPE. The call is then only its norm and its outputs. */
+enum ropekit_rotary_dim { ROPEKIT_NO_ROTATION = -1 };
 
 typedef struct ropekit_window {
   int32_t pairing;       /* enum ropekit_pairing */
@@ -187,9 +223,9 @@ enum ropekit_rounding {
   ROPEKIT_ROUND_EAGER = 1 /* the bits of PyTorch's x * cos + rotate_half(x) * sin */
 };
 
-/* Either cos and sin, or angles in radians: [rows, w] or [batch or 1, rows, w], where w is r/2 (one
- * value per pair) or r (one per output channel). rotary_dim is required unless w is the head size.
- */
+/* Either cos and sin, or angles in radians: [rows, w], [batch or 1, rows, w] or [batch or 1, rows,
+ * heads, w], where w is r/2 (one value per pair) or r (one per output channel). rotary_dim is
+ * required unless w is the head size. With ROPEKIT_NO_ROTATION, no table is read. */
 typedef struct ropekit_tables {
   size_t struct_size;
   ropekit_tensor cos;
@@ -223,12 +259,17 @@ ROPEKIT_API ropekit_status ropekit_rope_tables(const ropekit_rope* rope,
                                                const ropekit_tensor* cos, const ropekit_tensor* sin,
                                                void* stream);
 
-/* Moves the cached keys in `slots` by delta + deltas[i] positions, in place. A slot that is named
- * several times moves once, and two different deltas for it are an error. On a GPU, a first launch
- * finds the repeats. */
+/* The frequencies that a call with this seq_len uses, for the functions of ropekit/device.hpp. */
+ROPEKIT_API ropekit_status ropekit_rope_device_frequencies(const ropekit_rope* rope,
+                                                           int64_t seq_len,
+                                                           ropekit_device_frequencies* frequencies);
+
+/* Moves the cached keys in `slots` by delta + deltas[i] positions on every axis, in place. A slot
+ * that is named several times moves once, and two different deltas for it are an error. On a GPU, a
+ * first launch finds the repeats. */
 typedef struct ropekit_shift {
   size_t struct_size;
-  ropekit_tensor k_cache; /* [pages, page_size, heads, head_size] */
+  ropekit_tensor k_cache; /* [pages, page_size, heads, head_size]; any float type, or FP8 */
   ropekit_tensor slots;   /* 1-D or 2-D; negative ones are skipped */
   ropekit_tensor deltas;  /* optional, shaped like slots */
   int64_t delta;
@@ -258,6 +299,8 @@ typedef struct ropekit_gradients {
   ropekit_tensor k_weight_grad;
   void* workspace; /* on the tensors' device, aligned to 16 bytes */
   size_t workspace_bytes;
+  ropekit_tensor q_bias_grad; /* written; each is optional */
+  ropekit_tensor k_bias_grad;
 } ropekit_gradients;
 
 /* `call` describes the forward call: its q and k are the inputs that the norm saw, and its outputs
@@ -268,7 +311,8 @@ ROPEKIT_API ropekit_status ropekit_norm_backward(const ropekit_rope* rope,
                                                  const ropekit_call* call,
                                                  const ropekit_gradients* gradients);
 
-/* The workspace that ropekit_norm_backward needs. It is bounded, whatever the token count. */
+/* The workspace that ropekit_norm_backward needs for this call and its norm. It is bounded,
+ * whatever the token count. */
 ROPEKIT_API ropekit_status ropekit_norm_backward_workspace(const ropekit_call* call, size_t* bytes);
 
 /* ---- The process ----------------------------------------------------------------------------- */

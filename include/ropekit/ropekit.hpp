@@ -52,6 +52,12 @@ inline void tables(const Rope& rope, const Tensor& positions, const Tensor& cos,
       ropekit_rope_tables(rope.handle(), &positions, seq_len, &cos, &sin, stream));
 }
 
+inline ropekit_device_frequencies device_frequencies(const Rope& rope, int64_t seq_len = 0) {
+  ropekit_device_frequencies result;
+  detail::throw_if_failed(ropekit_rope_device_frequencies(rope.handle(), seq_len, &result));
+  return result;
+}
+
 inline void shift(const Rope& rope, ropekit_shift shift) {
   shift.struct_size = sizeof shift;
   detail::throw_if_failed(ropekit_rope_shift(rope.handle(), &shift));

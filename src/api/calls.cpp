@@ -1,6 +1,8 @@
-// The C functions that run the engine: describe a Job, then hand it to its device's back end.
+// The C functions that run the engine: validate a Job, then hand it to its device's back end.
+#include <algorithm>
+
 #include "api/boundary.hpp"
-#include "core/describe.hpp"
+#include "core/validate.hpp"
 #include "cpu/backend.hpp"
 #include "cuda/backend.hpp"
 #include "frequencies/rope.hpp"
@@ -8,19 +10,19 @@
 namespace ropekit::api {
 namespace {
 
-// Keeps alive a spectrum that was computed for one call.
-class RopeAngles : public core::Angles {
+// Keeps alive frequencies that were computed for one call.
+class RopeAngles : public core::AngleSource {
  public:
   RopeAngles(const ropekit_rope* rope, int64_t seq_len) {
     geometry = &pointee(rope, "rope").geometry;
-    spectrum = &rope->spectrum_for_call(seq_len, scratch_);
+    frequencies = &rope->frequencies_for_call(seq_len, scratch_);
     max_length = rope->max_length_for_call(seq_len);
   }
   RopeAngles(const RopeAngles&) = delete;
   RopeAngles& operator=(const RopeAngles&) = delete;
 
  private:
-  std::optional<core::Spectrum> scratch_;
+  std::optional<core::Frequencies> scratch_;
 };
 
 // A call and the structs that it points to, in this release's layout.
@@ -42,20 +44,19 @@ class Call : public ropekit_call {
 
 bool on_cpu(const core::Job& job) { return job.device.type == ROPEKIT_CPU; }
 
-void rotate(const core::Angles& angles, const Call& call) {
+void rotate(const core::AngleSource& angles, const Call& call) {
   core::Job job;
-  core::describe_rotation(angles, call, job);
+  core::validate_rotation(angles, call, job);
   if (!call.runs()) return;
-  if (on_cpu(job)) return cpu::rotate(job);
-  job.problem.fused ? cuda::rotate_fused(job) : cuda::rotate_plain(job);
+  on_cpu(job) ? cpu::rotate(job) : gpu::rotate(job);
 }
 
-void norm_backward(const core::Angles& angles, const Call& call,
+void norm_backward(const core::AngleSource& angles, const Call& call,
                    const ropekit_gradients& gradients) {
   core::Job job;
-  const core::NormBackward backward = core::describe_norm_backward(angles, call, gradients, job);
+  const core::NormBackward backward = core::validate_norm_backward(angles, call, gradients, job);
   if (!call.runs()) return;
-  on_cpu(job) ? cpu::norm_backward(job, backward) : cuda::norm_backward(job, backward);
+  on_cpu(job) ? cpu::norm_backward(job, backward) : gpu::norm_backward(job, backward);
 }
 
 }  // namespace
@@ -78,12 +79,26 @@ ropekit_status ropekit_rope_apply(const ropekit_rope* rope, const ropekit_call* 
   });
 }
 
+ropekit_status ropekit_rope_device_frequencies(const ropekit_rope* rope, int64_t seq_len,
+                                               ropekit_device_frequencies* frequencies) {
+  return guarded([&] {
+    const RopeAngles source(rope, seq_len);
+    ropekit_device_frequencies& result = pointee(frequencies, "frequencies");
+    result = {.amplitude = source.frequencies->amplitude,
+              .max_length = source.max_length,
+              .pairs = static_cast<int>(source.geometry->window.rotary_dim / 2),
+              .axis_count = source.geometry->axis_count};
+    std::ranges::copy(source.frequencies->turns, result.turns);
+    std::ranges::copy(source.geometry->axis_of_pair, result.axis);
+  });
+}
+
 ropekit_status ropekit_rope_shift(const ropekit_rope* rope, const ropekit_shift* shift) {
   return guarded([&] {
     const ropekit_shift known = read_struct(shift, "shift");
     core::Job job;
-    core::describe_shift(RopeAngles(rope, known.seq_len), known, job);
-    on_cpu(job) ? cpu::shift(job) : cuda::shift(job, known.workspace);
+    core::validate_shift(RopeAngles(rope, known.seq_len), known, job);
+    on_cpu(job) ? cpu::shift(job) : gpu::shift(job, known.workspace);
   });
 }
 
@@ -99,9 +114,9 @@ ropekit_status ropekit_rope_tables(const ropekit_rope* rope, const ropekit_tenso
     core::Job job;
     job.stream = stream;
     const core::TableOutput output =
-        core::describe_table_output(RopeAngles(rope, seq_len), pointee(positions, "positions"),
+        core::validate_table_output(RopeAngles(rope, seq_len), pointee(positions, "positions"),
                                     pointee(cos, "cos"), pointee(sin, "sin"), job);
-    on_cpu(job) ? cpu::write_tables(job, output) : cuda::write_tables(job, output);
+    on_cpu(job) ? cpu::write_tables(job, output) : gpu::write_tables(job, output);
   });
 }
 

@@ -22,18 +22,18 @@ ropekit_tensor ropekit_dense(const void* data, int32_t dtype, int32_t ndim, cons
 }
 
 ropekit_status ropekit_check(int32_t cuda_index) {
-  return guarded([&] { cuda::raise_recorded_fault(cuda_index); });
+  return guarded([&] { gpu::raise_recorded_fault(cuda_index); });
 }
 
 ropekit_status ropekit_synchronize(int32_t cuda_index) {
   return guarded([&] {
-    cuda::wait_for(cuda_index);
-    cuda::raise_recorded_fault(cuda_index);
+    gpu::wait_for(cuda_index);
+    gpu::raise_recorded_fault(cuda_index);
   });
 }
 
 ropekit_status ropekit_preload(int32_t cuda_index) {
-  return guarded([&] { cuda::preload(cuda_index); });
+  return guarded([&] { gpu::preload(cuda_index); });
 }
 
 ropekit_status ropekit_set_num_threads(int32_t count) {
@@ -46,8 +46,8 @@ ropekit_status ropekit_get_info(ropekit_info* info) {
                  {.version = ROPEKIT_VERSION,
                   .cpu_isa = cpu::isa_name(cpu::current_isa()),
                   .cpu_isas = cpu::compiled_isas(),
-                  .cuda_architectures = cuda::architectures(),
-                  .cuda_devices = cuda::device_count(),
+                  .cuda_architectures = gpu::architectures(),
+                  .cuda_devices = gpu::device_count(),
                   .num_threads = cpu::thread_count()});
   });
 }

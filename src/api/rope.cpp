@@ -73,9 +73,10 @@ ropekit_status ropekit_rope_frequencies(const ropekit_rope* rope, int64_t seq_le
     const auto pairs = static_cast<size_t>(self.geometry.window.rotary_dim / 2);
     ropekit::core::require(count == pairs, "count must be the number of pairs, ", pairs,
                            ", but got ", count);
-    std::optional<ropekit::core::Spectrum> scratch;
-    const auto& spectrum =
-        seq_len == 0 ? self.short_context : self.spectrum_for_call(seq_len, scratch);
-    std::copy_n(spectrum.radians.begin(), pairs, &pointee(frequencies, "frequencies"));
+    std::optional<ropekit::core::Frequencies> scratch;
+    const auto& chosen =
+        seq_len == 0 ? self.short_context : self.frequencies_for_call(seq_len, scratch);
+    if (pairs > 0)
+      std::copy_n(chosen.inv_freq.begin(), pairs, &pointee(frequencies, "frequencies"));
   });
 }

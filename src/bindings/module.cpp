@@ -57,8 +57,8 @@ nb::dict info() {
 
 void set_num_threads(nb::handle value) {
   const int64_t count = ropekit::python::integer_of(value, "n");
-  ropekit::core::require(count > 0 && count <= ropekit::cpu::kMostTasks, "n must lie in [1, ",
-                         ropekit::cpu::kMostTasks, "], but got ", count);
+  ropekit::core::require(count > 0 && count <= ropekit::cpu::kMaxTasks, "n must lie in [1, ",
+                         ropekit::cpu::kMaxTasks, "], but got ", count);
   ropekit::set_num_threads(static_cast<int32_t>(count));
 }
 

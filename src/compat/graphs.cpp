@@ -21,8 +21,7 @@ void run(Stream stream, std::initializer_list<ropekit_tensor> operands, const ch
 
 // Once for a whole operator, which must not stop between two of its launches.
 void raise_earlier_fault(Device device, Stream stream) {
-  if (device.type == ROPEKIT_CUDA)
-    cuda::Launcher(device.index, stream.handle).raise_earlier_fault();
+  if (device.type == ROPEKIT_CUDA) gpu::Launcher(device.index, stream.handle).raise_earlier_fault();
 }
 
 void muls(const ropekit_tensor& x, float scalar, const ropekit_tensor& out, Stream stream) {

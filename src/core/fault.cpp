@@ -1,6 +1,7 @@
 #include "core/fault.hpp"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <iomanip>
 
@@ -35,6 +36,12 @@ Error error_for(const Fault& fault) {
           ROPEKIT_INVALID_VALUE,
           "cu_seqlens must start at 0, never decrease and end at or before the token count ",
           fault.limit, ", but cu_seqlens[", fault.where, "] is ", fault.value);
+    case Fault::Kind::scale: {
+      constexpr std::array kNames{"q's out_scale", "", "k's out_scale", "k_scale", "", "v_scale"};
+      return error(ROPEKIT_INVALID_VALUE, kNames.at(fault.limit),
+                   " must be finite and not zero in float32, but got ",
+                   std::bit_cast<double>(fault.value), " (head ", fault.where, ")");
+    }
     case Fault::Kind::none: break;
   }
   return error(ROPEKIT_INTERNAL_ERROR, "a fault of no kind was raised");

@@ -6,6 +6,13 @@
 
 namespace ropekit::core {
 
+View view_of(const ropekit_tensor& tensor, int outer_dim, int inner_dim, int head_dim) {
+  const int64_t bytes = element_bytes(tensor.dtype);
+  return {{static_cast<char*>(tensor.data), stride_of(tensor, outer_dim) * bytes,
+           stride_of(tensor, inner_dim) * bytes, stride_of(tensor, head_dim) * bytes, tensor.dtype},
+          channel_stride_of(tensor)};
+}
+
 Layout Layout::of_data(int32_t layout, const ropekit_tensor& q, int64_t head_size) {
   struct Dims {
     const char* name;
@@ -90,20 +97,21 @@ Operand Layout::operand(const ropekit_tensor& data, const char* name) const {
   require(head_count <= kMaxHeads && head_size <= kMaxHeadSize, name, " must have at most ",
           kMaxHeads, " heads of ", kMaxHeadSize, " channels, but has ", head_count, " of ",
           head_size);
-  return {.in = heads(data),
-          .heads = static_cast<uint32_t>(head_count),
-          .head_size = static_cast<uint32_t>(head_size)};
+  return {
+      {.heads = static_cast<uint32_t>(head_count), .head_size = static_cast<uint32_t>(head_size)},
+      view(data),
+      {{.scale = 1}, {.scale = 1}}};
 }
 
-Heads Layout::heads(const ropekit_tensor& data) const {
-  const int64_t channel = stride_of(data, data.ndim - 1);
-  const bool is_cut = joins_heads() && head_size_ < data.shape[data.ndim - 1];
-  return {data.data, ordered(stride_of(data, batch_dim_), stride_of(data, sequence_dim_)),
-          is_cut ? head_size_ * channel : stride_of(data, head_dim_), channel};
+View Layout::view(const ropekit_tensor& data) const {
+  View result = ordered_view(data, batch_dim_, sequence_dim_, head_dim_);
+  if (joins_heads() && head_size_ < data.shape[data.ndim - 1])
+    result.head = head_size_ * result.channel;
+  return result;
 }
 
-TokenStrides Layout::per_token(const ropekit_tensor& tensor, const char* name, Broadcast broadcast,
-                               int first_dim, int trailing_dims) const {
+View Layout::per_token(const ropekit_tensor& tensor, const char* name, Broadcast broadcast,
+                       int first_dim, int trailing_dims) const {
   const bool batch_first = !packed() && batch_dim_ < sequence_dim_;
   const int sequence_dim = first_dim + (batch_first ? 1 : 0);
   const int batch_dim = packed() ? -1 : first_dim + (batch_first ? 0 : 1);
@@ -119,12 +127,13 @@ TokenStrides Layout::per_token(const ropekit_tensor& tensor, const char* name, B
           "the token dimensions ", Sizes{sizes.data(), token_dims()},
           trailing_dims > 0 ? " and then one for the pairs" : "", ", but has shape ",
           shape_of(tensor));
-  return ordered(stride_of(tensor, batch_dim), stride_of(tensor, sequence_dim));
+  return ordered_view(tensor, batch_dim, sequence_dim);
 }
 
-TokenStrides Layout::ordered(int64_t batch_stride, int64_t sequence_stride) const {
-  return batch_is_inner_ ? TokenStrides{sequence_stride, batch_stride}
-                         : TokenStrides{batch_stride, sequence_stride};
+View Layout::ordered_view(const ropekit_tensor& tensor, int batch_dim, int sequence_dim,
+                          int head_dim) const {
+  return batch_is_inner_ ? view_of(tensor, sequence_dim, batch_dim, head_dim)
+                         : view_of(tensor, batch_dim, sequence_dim, head_dim);
 }
 
 }  // namespace ropekit::core

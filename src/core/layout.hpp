@@ -6,6 +6,9 @@
 
 namespace ropekit::core {
 
+// The view with these dimensions of `tensor`, and its last for the channels. -1 stands for none.
+View view_of(const ropekit_tensor& tensor, int outer_dim, int inner_dim = -1, int head_dim = -1);
+
 class Layout {
  public:
   // That of data such as q. Layout bsd is cut into heads of `head_size`, or for 0 is one head.
@@ -25,14 +28,14 @@ class Layout {
 
   // Refuses data whose tokens are not q's, or that is past the limits.
   [[nodiscard]] Operand operand(const ropekit_tensor& data, const char* name) const;
-  [[nodiscard]] Heads heads(const ropekit_tensor& data) const;
+  [[nodiscard]] View view(const ropekit_tensor& data) const;
 
   enum class Broadcast { none, batch, any };
   // Refuses a tensor whose dimensions [first_dim, first_dim + token_dims) are not the tokens'.
-  [[nodiscard]] TokenStrides per_token(const ropekit_tensor& tensor, const char* name,
-                                       Broadcast broadcast, int first_dim = 0,
-                                       int trailing_dims = 0) const;
-  [[nodiscard]] TokenStrides ordered(int64_t batch_stride, int64_t sequence_stride) const;
+  [[nodiscard]] View per_token(const ropekit_tensor& tensor, const char* name, Broadcast broadcast,
+                               int first_dim = 0, int trailing_dims = 0) const;
+  [[nodiscard]] View ordered_view(const ropekit_tensor& tensor, int batch_dim, int sequence_dim,
+                                  int head_dim = -1) const;
 
  private:
   void check_token_count(const char* name) const;

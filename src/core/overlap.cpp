@@ -60,15 +60,15 @@ void Accesses::writes(const ropekit_tensor& tensor, const char* name, const Type
 }
 
 bool Accesses::transforms(const ropekit_tensor& input, const char* input_name,
-                          const ropekit_tensor& output, const char* output_name,
-                          const TypeSet& types) {
+                          const ropekit_tensor& output, const char* output_name) {
   if (&input == &output) {
-    writes(input, input_name, types);
+    writes(input, input_name, kDataTypes);
     return true;
   }
-  reads(input, input_name, types);
-  writes(output, output_name, types);
-  require_alike(output, output_name, input, input_name);
+  reads(input, input_name, kDataTypes);
+  writes(output, output_name, kStorageTypes);
+  require(same_shape(output, input), output_name, " must have the shape of ", input_name, ", ",
+          shape_of(input), ", but got ", shape_of(output));
   if (!identical(input, output)) return false;
   accesses_[count_ - 2].range = {};
   return true;

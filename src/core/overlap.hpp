@@ -18,9 +18,10 @@ class Accesses {
   // Both run check_tensor. The tensor must outlive this object.
   void reads(const ropekit_tensor& tensor, const char* name, const TypeSet& types);
   void writes(const ropekit_tensor& tensor, const char* name, const TypeSet& types);
-  // `output` may be identical to `input`, which is then written in place. Returns whether it is.
+  // `output` has the shape of `input`, and any storage type. It may be identical to `input`, which
+  // is then written in place. Returns whether it is.
   bool transforms(const ropekit_tensor& input, const char* input_name, const ropekit_tensor& output,
-                  const char* output_name, const TypeSet& types);
+                  const char* output_name);
 
   void refuse_overlaps() const;
   // For tensors whose size is only an upper bound: tests only the first index along `dim`.
@@ -37,7 +38,7 @@ class Accesses {
   static bool interleave(const Access& a, const Access& b);
 
   ropekit_device device_;
-  std::array<Access, 32> accesses_;
+  std::array<Access, 40> accesses_;
   size_t count_ = 0;
 };
 

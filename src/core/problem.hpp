@@ -1,32 +1,23 @@
 // One validated call, as plain data. Both back ends run from this and check nothing again, apart
-// from the positions and slots that only they can read.
+// from the positions, slots and scales that only they can read.
+//
+// The structs that hold views are templates, so that a GPU can have them with CompactViews. Their
+// fields are in the order that a decode step reads them.
 #pragma once
 
-#include "core/numbers.hpp"
-#include "core/rotation.hpp"
+#include "core/frequencies.hpp"
+#include "core/norm.hpp"
+#include "ropekit/device/quantize.hpp"
+#include "ropekit/device/rotate.hpp"
 
 namespace ropekit::core {
+
+using device::Divider;
 
 // Within these limits, the kernels count tokens, heads and channels in 32 bits.
 inline constexpr int64_t kMaxTokens = (int64_t{1} << 31) - 1;
 inline constexpr int64_t kMaxHeads = int64_t{1} << 17;
 inline constexpr int64_t kMaxHeadSize = int64_t{1} << 20;
-
-// Every layout has two token dimensions here. The inner one has the smaller stride in q, so tokens
-// in their numbered order walk through memory.
-struct Token {
-  uint32_t outer;
-  uint32_t inner;
-};
-
-struct TokenStrides {
-  int64_t outer;
-  int64_t inner;
-
-  [[nodiscard]] ROPEKIT_INLINE int64_t at(Token token) const {
-    return token.outer * outer + token.inner * inner;
-  }
-};
 
 struct Tokens {
   uint32_t count;
@@ -36,194 +27,165 @@ struct Tokens {
   [[nodiscard]] ROPEKIT_INLINE Token at(uint32_t number) const {
     return {inner.quotient(number), inner.remainder(number)};
   }
-};
-
-// A [token, head, channel] tensor. A paged cache is one too: its tokens are (page, row).
-struct Heads {
-  void* data;
-  TokenStrides token;
-  int64_t head;
-  int64_t channel;
-
-  template <class T>
-  [[nodiscard]] ROPEKIT_INLINE T* row(Token at, uint32_t head_index) const {
-    return static_cast<T*>(data) + (token.at(at) + head_index * head);
+  [[nodiscard]] ROPEKIT_INLINE uint32_t number_of(Token token) const {
+    return token.outer * inner.divisor + token.inner;
   }
-};
-
-// One value per token, or per sequence (along strides.outer). Null data means "not given".
-struct Indices {
-  const void* data;
-  TokenStrides strides;
-  int32_t dtype;
-
-  [[nodiscard]] ROPEKIT_INLINE IndexWords words_at(Token token, int64_t beyond = 0) const {
-    return IndexWords::read(data, dtype == ROPEKIT_INT64, strides.at(token) + beyond);
-  }
-  [[nodiscard]] ROPEKIT_INLINE int64_t value(IndexWords words) const {
-    return words.value(dtype == ROPEKIT_INT64);
-  }
-  [[nodiscard]] ROPEKIT_INLINE int64_t at(Token token) const { return value(words_at(token)); }
-  [[nodiscard]] ROPEKIT_INLINE int64_t of_sequence(uint32_t sequence) const {
-    return at({sequence, 0});
-  }
-};
-
-struct Positions {
-  bool plain;             // none of the next three, and neither offsets nor boundaries
-  bool fractional;        // `given` holds floats
-  bool tokens_end_early;  // ROPEKIT_TOKENS_END_AT_CU_SEQLENS
-  bool ignores_index;     // a shift: every token starts from 0
-  bool on_grid;           // a token's index is cut into a row and a column
-  Indices given;
-  int64_t offset;
-  int64_t axis_stride;
-  int32_t axis_count;  // at least 1
-  Divider grid_width;
-  Indices offsets;     // per token beside `given`, else per sequence
-  Indices boundaries;  // cu_seqlens
-  uint32_t sequence_count;
-  int64_t max_length;  // positions lie below this, or the frequencies are wrong; 0 for no limit
 };
 
 struct Window {
-  uint32_t pairs;
+  uint32_t pairs;  // 0: nothing is rotated
   Divider block_pairs;
-  bool reads_adjacent;  // partners are neighbours in the input; else half a block apart
-  bool writes_adjacent;
-  bool has_blocks;  // more than one
-  bool adjoint;
-  bool eager;
 };
 
-struct Table {
-  const void* data;
-  int64_t sequence;
-  int64_t row;
-  int64_t column;
+struct PositionSettings {
+  int64_t offset;
+  int64_t max_length;  // at this position and beyond, the frequencies would be wrong
+  uint32_t sequence_count;
+  int32_t axis_count;  // at least 1
+  Divider grid_width;
 };
 
-enum class Source : uint8_t { frequencies, cos_sin, angles };
+template <class V>
+struct BasicPositions : PositionSettings {
+  V given;
+  V offsets;     // per token beside `given`, else per sequence along `outer`
+  V cu_seqlens;  // along `outer`
+};
 
-// Pair j of block b reads columns u = b * block_step + j * pair_step and v = u + partner_step.
-struct Tables {
-  int32_t dtype;
+template <class V>
+struct BasicSlots {
+  V given;
+  Divider page_size;
+  uint32_t count;  // in a cache
+};
+
+// Pair j of block b reads column u = b * block_step + j * pair_step for its first channel, and
+// u + partner_step for its second.
+struct TableColumns {
   uint32_t block_step;
   uint32_t pair_step;
   uint32_t partner_step;  // 0 for one value per pair
-  bool one_per_block;     // block b reads table b, at position axis b
-  struct {
-    Table cos;  // or the angles
-    Table sin;
-    int64_t rows;
-  } of_axis[2];
 };
 
-struct Operand {
-  Heads in;
-  Heads out;  // null data: only cached
+template <class V>
+struct BasicTable {
+  V cos;  // or the angles
+  V sin;
+  int64_t rows;
+};
+
+// Where an operand's values go. It holds value / scale.
+template <class V>
+struct BasicOutput {
+  V rows;
+  double scale;
+  SharedValues scales;  // in place of `scale`
+
+  template <class Real>
+  [[nodiscard]] ROPEKIT_INLINE Real scale_of(uint32_t head) const {
+    return scales.data == nullptr ? static_cast<Real>(scale)
+                                  : read_real<Real>(scales.data + head * scales.head, scales.dtype);
+  }
+};
+
+enum OutputIndex : uint32_t { kResult, kCache, kOutputCount };  // by token, and by slot
+enum OperandIndex : uint32_t { kQ, kK, kV, kOperandCount };
+
+struct OperandShape {
   uint32_t heads;
   uint32_t head_size;
   uint32_t window_start;
   uint32_t window_width;  // 0 for v
   bool in_place;
   bool visits_whole_head;  // the channels outside the window are copied, normalised or cached
+
+  [[nodiscard]] ROPEKIT_INLINE uint32_t visited_unrotated() const {
+    return visits_whole_head ? head_size - window_width : 0;
+  }
+  // The number of a channel outside the window among all such channels, and the reverse.
+  [[nodiscard]] ROPEKIT_INLINE uint32_t unrotated_index(uint32_t channel) const {
+    return channel < window_start ? channel : channel - window_width;
+  }
+  [[nodiscard]] ROPEKIT_INLINE uint32_t unrotated_channel(uint32_t index) const {
+    return index < window_start ? index : index + window_width;
+  }
 };
 
-enum OperandIndex : uint32_t { kQ, kK, kV, kOperandCount };
-
-struct Norm {
-  const void* weight;  // null: no norm
-  int64_t head;        // the weight's strides
-  int64_t channel;
-  int32_t dtype;
-  bool across_heads;
-  bool weight_per_head;
-  double weight_offset;
-  double eps;
-  double inverse_count;  // of the values under one root
+template <class V>
+struct BasicOperand : OperandShape {
+  V in;
+  BasicOutput<V> outputs[kOutputCount];
+  Norm norm;
 };
 
-struct Cache {
-  Heads rows;  // null data: not cached
-  int32_t dtype;
-  double scale;
-};
-
-// The steps around the rotation.
-struct Stages {
-  Indices slots;
-  Divider page_size;
-  int64_t slot_count;
-  bool data_is_paged;  // a shift: the operand is itself a cache, and a token lives at its slot
-  Norm norms[kOperandCount];
-  Cache caches[kOperandCount];
-};
-
-struct Problem {
+struct ProblemSettings {
+  Features features;
+  // The factors on a frequency's cosine and sine. The adjoint negates the second.
+  device::CosSin<double> amplitude;
   Tokens tokens;
   Window window;
-  Source source;
-  bool fused;  // the call has Stages
-  int32_t dtype;
-  double amplitude;
-  Positions positions;
-  Operand operands[kOperandCount];
-  Tables tables;
+  TableColumns columns;
+  int32_t dtype;  // of the operands
 };
+
+template <class V>
+struct BasicProblem : ProblemSettings {
+  BasicPositions<V> positions;
+  BasicSlots<V> slots;
+  BasicOperand<V> operands[kOperandCount];
+  BasicTable<V> tables[2];  // for each position axis
+
+  [[nodiscard]] ROPEKIT_INLINE bool uses(Features any) const { return (features & any) != 0; }
+};
+
+using Positions = BasicPositions<View>;
+using Output = BasicOutput<View>;
+using Operand = BasicOperand<View>;
+using Problem = BasicProblem<View>;
+
+template <class Path>
+ROPEKIT_INLINE device::Pairing input_pairing(const ProblemSettings& problem) {
+  return Path::uses(problem, kReadsInterleaved) ? device::Pairing::interleaved
+                                                : device::Pairing::half;
+}
+
+template <class Path>
+ROPEKIT_INLINE device::Pairing output_pairing(const ProblemSettings& problem) {
+  return Path::uses(problem, kWritesInterleaved) ? device::Pairing::interleaved
+                                                 : device::Pairing::half;
+}
 
 // Whether the next token lies nearer than the next head, as in true bhsd memory.
 ROPEKIT_INLINE bool is_head_major(const Problem& problem) {
-  const Heads& q = problem.operands[kQ].in;
+  const View& q = problem.operands[kQ].in;
   const auto distance = [](int64_t stride) { return stride < 0 ? -stride : stride; };
-  return q.token.inner != 0 && distance(q.token.inner) < distance(q.head);
+  return q.inner != 0 && distance(q.inner) < distance(q.head);
 }
 
-// A rate is a fraction of a turn (Spectrum::turns) where that is exact enough. For float64 data and
-// fractional positions it is the bits of Spectrum::radians.
-struct Frequencies {
-  uint64_t rates[kMaxPairs];
-  uint8_t axis_of_pair[kMaxPairs];
+// Each pair's frequency and position axis. A word holds Frequencies::turns, or the bits of
+// Frequencies::inv_freq where `needs_radians` says so.
+template <int kPairs>
+struct EncodedFrequencies {
+  static constexpr uint32_t kAxesPerWord = 8;
+  static constexpr uint32_t kAxisBits = 4;
+  uint32_t axes[kPairs / kAxesPerWord];
+  alignas(device::kMaxAccessBytes) uint64_t words[kPairs];
+
+  // From the element of `axes` that holds it.
+  ROPEKIT_INLINE static uint32_t axis_in(uint32_t axes_word, uint32_t pair) {
+    return axes_word >> (pair % kAxesPerWord * kAxisBits) & ((1U << kAxisBits) - 1);
+  }
+  [[nodiscard]] ROPEKIT_INLINE uint32_t axis_of(uint32_t pair) const {
+    return axis_in(axes[pair / kAxesPerWord], pair);
+  }
 };
 
 struct Job {
   Problem problem{};
-  Stages stages{};
-  Frequencies frequencies;  // set only for Source::frequencies, and only up to window.pairs
+  EncodedFrequencies<kMaxPairs> frequencies;  // only without kTables, and up to window.pairs
   ropekit_device device{};
   void* stream = nullptr;
   ropekit_parallel_for parallel_for{};
-};
-
-// The backward pass of a norm. Its Job is the adjoint rotation, from the results' gradients to the
-// inputs'. Each row of the workspace gathers the weight gradients of a fixed share of the tokens,
-// for every channel of q and then of k.
-struct NormBackward {
-  struct Side {
-    Heads input;
-    void* weight_grad;   // optional
-    int64_t grad_count;  // its elements
-    int64_t grad_head;   // its strides
-    int64_t grad_channel;
-    int32_t grad_dtype;
-    int64_t first_column;  // in a workspace row
-
-    template <class Real>
-    ROPEKIT_INLINE void write_weight_grad(int64_t weight, uint32_t head_size, Real sum) const {
-      write_real(weight_grad, grad_dtype,
-                 weight / head_size * grad_head + weight % head_size * grad_channel, sum);
-    }
-  } operands[2];
-  void* workspace;
-  int64_t workspace_columns;
-  uint32_t workspace_rows;
-};
-
-// Rope.tables: the Job's coefficients, written out. A pair is a channel.
-struct TableOutput {
-  Heads cos;
-  Heads sin;
-  int32_t dtype;
 };
 
 }  // namespace ropekit::core

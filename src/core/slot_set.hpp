@@ -2,7 +2,7 @@
 // a prefix name its pages several times, and each cached key must still be rotated only once.
 #pragma once
 
-#include "core/positions.hpp"
+#include "core/tokens.hpp"
 
 namespace ropekit::core {
 
@@ -23,11 +23,11 @@ class SlotSet {
 
   // The token that enters a slot first keeps it, unless another has a different delta for it.
   template <class Report>
-  ROPEKIT_INLINE void insert(const Problem& problem, const Stages& stages, uint32_t number,
-                             const Report& report) const {
+  ROPEKIT_INLINE void insert(const Problem& problem, uint32_t number, const Report& report) const {
     const Token token = problem.tokens.at(number);
-    Fate fate = Fate::rotate;
-    const int64_t slot = usable_slot(stages, number, stages.slots.at(token), fate, report);
+    TokenAction action = TokenAction::rotate;
+    const int64_t slot =
+        lookup(problem).resolve_slot(token, problem.slots.given.index(token), action, report);
     if (slot < 0) return;
     const uint64_t entry = static_cast<uint64_t>(slot) << 32 | number;
     for (uint64_t bucket = hash(slot);; ++bucket) {
@@ -39,8 +39,8 @@ class SlotSet {
       if (found >> 32 != entry >> 32) continue;
 
       const auto owner = static_cast<uint32_t>(found);
-      const Indices& deltas = problem.positions.given;
-      if (deltas.data != nullptr && deltas.at(token) != deltas.at(problem.tokens.at(owner))) {
+      const View& deltas = problem.positions.given;
+      if (deltas.data != nullptr && deltas.index(token) != deltas.index(problem.tokens.at(owner))) {
         // The owner may write its result before or after this. Either way it ends as kVetoed.
         const int32_t before = compare_and_swap(result_ + owner, kUnset, kVetoed);
         compare_and_swap(result_ + owner, before, kVetoed);
@@ -50,8 +50,9 @@ class SlotSet {
     }
   }
 
-  [[nodiscard]] Indices distinct_slots(const Tokens& tokens) const {
-    return {result_, {tokens.inner.divisor, 1}, ROPEKIT_INT32};
+  [[nodiscard]] View distinct_slots(const Tokens& tokens) const {
+    return {{reinterpret_cast<char*>(result_), tokens.inner.divisor * int64_t{sizeof(int32_t)},
+             sizeof(int32_t), 0, ROPEKIT_INT32}};
   }
 
  private:

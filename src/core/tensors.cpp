@@ -7,28 +7,6 @@
 namespace ropekit::core {
 namespace {
 
-struct TypeFacts {
-  const char* name;
-  int64_t bytes;
-};
-
-TypeFacts facts_of(int32_t dtype) {
-  static constexpr std::array<TypeFacts, 12> kFacts{{{"no type", 0},
-                                                     {"float32", 4},
-                                                     {"float16", 2},
-                                                     {"bfloat16", 2},
-                                                     {"float64", 8},
-                                                     {"int32", 4},
-                                                     {"int64", 8},
-                                                     {"float8_e4m3fn", 1},
-                                                     {"float8_e5m2", 1},
-                                                     {"int16", 2},
-                                                     {"complex32", 4},
-                                                     {"complex64", 8}}};
-  return static_cast<uint32_t>(dtype) < kFacts.size() ? kFacts[dtype]
-                                                      : TypeFacts{"an unknown type", 0};
-}
-
 struct DeviceName {
   ropekit_device device;
 };
@@ -58,9 +36,6 @@ ByteRange byte_range(const ropekit_tensor& tensor, const char* name) {
 }
 
 }  // namespace
-
-int64_t element_bytes(int32_t dtype) { return facts_of(dtype).bytes; }
-const char* dtype_name(int32_t dtype) { return facts_of(dtype).name; }
 
 ByteRange check_tensor(const ropekit_tensor& tensor, const char* name, const TypeSet& types,
                        ropekit_device device) {

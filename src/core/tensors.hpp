@@ -12,9 +12,31 @@ namespace ropekit::core {
 
 inline bool given(const ropekit_tensor& tensor) { return tensor.dtype != ROPEKIT_NO_DTYPE; }
 
+struct TypeFacts {
+  const char* name;
+  int64_t bytes;
+};
+
+inline TypeFacts facts_of(int32_t dtype) {
+  static constexpr std::array<TypeFacts, 12> kFacts{{{"no type", 0},
+                                                     {"float32", 4},
+                                                     {"float16", 2},
+                                                     {"bfloat16", 2},
+                                                     {"float64", 8},
+                                                     {"int32", 4},
+                                                     {"int64", 8},
+                                                     {"float8_e4m3fn", 1},
+                                                     {"float8_e5m2", 1},
+                                                     {"int16", 2},
+                                                     {"complex32", 4},
+                                                     {"complex64", 8}}};
+  return static_cast<uint32_t>(dtype) < kFacts.size() ? kFacts[dtype]
+                                                      : TypeFacts{"an unknown type", 0};
+}
+
 // 0 for a value that is no dtype.
-int64_t element_bytes(int32_t dtype);
-const char* dtype_name(int32_t dtype);
+inline int64_t element_bytes(int32_t dtype) { return facts_of(dtype).bytes; }
+inline const char* dtype_name(int32_t dtype) { return facts_of(dtype).name; }
 
 struct TypeSet {
   uint32_t mask;
@@ -34,7 +56,7 @@ inline constexpr TypeSet kIndexTypes{type_mask({ROPEKIT_INT32, ROPEKIT_INT64}), 
 inline constexpr TypeSet kRopePositionTypes{
     kIndexTypes.mask | type_mask({ROPEKIT_FLOAT32, ROPEKIT_FLOAT64}),
     "int32, int64, float32 or float64"};
-inline constexpr TypeSet kCacheTypes{
+inline constexpr TypeSet kStorageTypes{
     kDataTypes.mask | type_mask({ROPEKIT_FLOAT8_E4M3, ROPEKIT_FLOAT8_E5M2}),
     "float32, float16, bfloat16, float64, float8_e4m3fn or float8_e5m2"};
 
@@ -59,6 +81,16 @@ void require_alike(const ropekit_tensor& tensor, const char* name, const ropekit
 // A dimension of size 1 is never stepped along, so its stride says nothing.
 inline int64_t stride_of(const ropekit_tensor& tensor, int dim) {
   return dim >= 0 && tensor.shape[dim] > 1 ? tensor.strides[dim] : 0;
+}
+
+inline int64_t byte_stride_of(const ropekit_tensor& tensor, int dim) {
+  return stride_of(tensor, dim) * element_bytes(tensor.dtype);
+}
+
+// That of the last dimension. A single channel counts as dense.
+inline int64_t channel_stride_of(const ropekit_tensor& tensor) {
+  const int last = tensor.ndim - 1;
+  return tensor.shape[last] > 1 ? byte_stride_of(tensor, last) : element_bytes(tensor.dtype);
 }
 
 // Streams as [2, 3, 4].

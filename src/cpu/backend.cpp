@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "core/pairs.hpp"
+#include "core/angles.hpp"
 #include "core/slot_set.hpp"
 #include "core/tensors.hpp"
 #include "cpu/isa.hpp"
@@ -22,102 +22,106 @@ const Kernels& current_kernels() {
   return baseline::kernels;
 }
 
-// Returns how many tokens exist.
-uint32_t check_indices(const core::Job& job) {
-  const core::Problem& problem = job.problem;
-  const core::Positions& positions = problem.positions;
-  const auto raise = [](const core::Fault& fault) { core::raise(fault); };
+void check_scales(const core::Problem& problem) {
+  for (uint32_t index = 0; index < core::kOperandCount; ++index) {
+    const core::Operand& operand = problem.operands[index];
+    for (const uint32_t output : {core::kResult, core::kCache}) {
+      for (uint32_t head = 0; head < operand.heads; ++head) {
+        const auto scale = operand.outputs[output].scale_of<double>(head);
+        if (!device::Scale<double>::is_valid(scale))
+          core::raise(core::scale_fault(index, output, head, scale));
+      }
+    }
+  }
+}
+
+// Raises any fault before the first write. Returns how many tokens exist.
+uint32_t check_values(const core::Problem& problem) {
+  const auto lookup = core::lookup(problem);
   uint32_t tokens = problem.tokens.count;
-  if (positions.boundaries.data != nullptr) {
-    for (uint32_t i = 0; i <= positions.sequence_count; ++i) {
-      core::check_boundary(problem, i, raise);
-    }
-    if (positions.tokens_end_early) {
-      tokens = static_cast<uint32_t>(positions.boundaries.of_sequence(positions.sequence_count));
-    }
+  if (problem.uses(core::kCuSeqlens)) {
+    const uint32_t sequences = problem.positions.sequence_count;
+    for (uint32_t i = 0; i <= sequences; ++i) lookup.check_boundary(i, core::raise);
+    if (problem.uses(core::kTokensEndEarly))
+      tokens = static_cast<uint32_t>(lookup.boundary(sequences));
   }
-  if (problem.source != core::Source::frequencies || positions.fractional ||
-      positions.max_length != 0 || job.stages.slots.data != nullptr) {
-    for (uint32_t i = 0; i < tokens; ++i) core::locate(problem, &job.stages, i, raise);
+  if (problem.uses(core::kTables | core::kFractional | core::kMaxLength | core::kSlots)) {
+    for (uint32_t i = 0; i < tokens; ++i) lookup.locate(problem.tokens.at(i), core::raise);
   }
+  if (problem.uses(core::kScaleTensors)) check_scales(problem);
   return tokens;
 }
 
 double data_bytes(const core::Problem& problem) {
   double channels = 0;
   for (const core::Operand& operand : problem.operands) {
-    channels += static_cast<double>(operand.heads) *
-                (operand.visits_whole_head ? operand.head_size : operand.window_width);
+    channels +=
+        static_cast<double>(operand.heads) * (operand.window_width + operand.visited_unrotated());
   }
   return channels * problem.tokens.count * static_cast<double>(core::element_bytes(problem.dtype));
 }
 
 template <class Real>
-void sum_weight_grad(const core::Job& job, const core::NormBackward& backward, uint32_t index) {
-  const core::Operand& operand = job.problem.operands[index];
-  const auto& target = backward.operands[index];
-  const uint32_t heads = job.stages.norms[index].weight_per_head ? 1 : operand.heads;
-  const Real* columns = static_cast<const Real*>(backward.workspace) + target.first_column;
-  for (int64_t weight = 0; weight < target.grad_count; ++weight) {
+void sum_parameter_grad(const core::GradWorkspace& workspace,
+                        const core::ParameterGrad& parameter) {
+  for (int64_t element = 0; element < parameter.count; ++element) {
+    const Real* column = static_cast<const Real*>(workspace.data) + parameter.column_of(element);
     double sum = 0;
-    for (int64_t row = 0; row < backward.workspace_rows; ++row) {
-      for (int64_t head = 0; head < heads; ++head) {
-        sum += columns[row * backward.workspace_columns + head * operand.head_size + weight];
-      }
+    for (int64_t row = 0; row < workspace.rows; ++row) {
+      for (int64_t head = 0; head < parameter.summed_heads; ++head)
+        sum += column[row * workspace.columns + head * parameter.head_size];
     }
-    target.write_weight_grad(weight, operand.head_size, sum);
+    parameter.write(element, sum);
   }
 }
 
 template <class Real>
 void norm_backward_in(const core::Job& job, const core::NormBackward& backward) {
   const Kernels& kernels = current_kernels();
-  const int64_t tokens = check_indices(job);
-  const int64_t rows = backward.workspace_rows;
+  const core::GradWorkspace& workspace = backward.workspace;
+  const int64_t tokens = check_values(job.problem);
+  const int64_t rows = workspace.rows;
   for_ranges(job.parallel_for, rows, data_bytes(job.problem), [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
-      Real* sums = static_cast<Real*>(backward.workspace) + row * backward.workspace_columns;
-      std::fill_n(sums, backward.workspace_columns, Real{0});
+      Real* sums = static_cast<Real*>(workspace.data) + row * workspace.columns;
+      std::fill_n(sums, workspace.columns, Real{0});
       kernels.norm_backward(job, backward, sums, static_cast<uint32_t>(tokens * row / rows),
                             static_cast<uint32_t>(tokens * (row + 1) / rows));
     }
   });
-  for (const uint32_t index : {core::kQ, core::kK}) sum_weight_grad<Real>(job, backward, index);
+  for (const core::ParameterGrad& parameter : backward.parameters)
+    sum_parameter_grad<Real>(workspace, parameter);
 }
 
 }  // namespace
 
 void rotate(const core::Job& job) {
   const Kernels& kernels = current_kernels();
-  const uint32_t tokens = check_indices(job);
+  const uint32_t tokens = check_values(job.problem);
   for_ranges(job.parallel_for, tokens, data_bytes(job.problem), [&](int64_t begin, int64_t end) {
     kernels.rotate(job, static_cast<uint32_t>(begin), static_cast<uint32_t>(end));
   });
 }
 
 void shift(core::Job& job) {
-  const uint32_t tokens = check_indices(job);
+  const uint32_t tokens = job.problem.tokens.count;
   std::vector<uint64_t> workspace(core::SlotSet::words_for(tokens), core::SlotSet::kEmpty);
   const core::SlotSet set(workspace.data(), tokens);
-  for (uint32_t number = 0; number < tokens; ++number) {
-    set.insert(job.problem, job.stages, number,
-               [](const core::Fault& fault) { core::raise(fault); });
-  }
-  job.stages.slots = set.distinct_slots(job.problem.tokens);
+  for (uint32_t number = 0; number < tokens; ++number) set.insert(job.problem, number, core::raise);
+  job.problem.slots.given = set.distinct_slots(job.problem.tokens);
   rotate(job);
 }
 
 void write_tables(const core::Job& job, const core::TableOutput& output) {
   const core::Problem& problem = job.problem;
-  const uint32_t tokens = check_indices(job);
+  const uint32_t tokens = check_values(problem);
   constexpr double kBytesAsSlowAsASine = 256;
   const double cost = kBytesAsSlowAsASine * tokens * problem.window.pairs;
   for_ranges(job.parallel_for, tokens, cost, [&](int64_t begin, int64_t end) {
     for (auto number = static_cast<uint32_t>(begin); number < end; ++number) {
-      const core::Place place = core::locate(problem, nullptr, number, [](const core::Fault&) {});
-      for (uint32_t pair = 0; pair < problem.window.pairs; ++pair) {
-        core::write_table_entry(problem, job.frequencies, output, place, pair);
-      }
+      const core::TokenInfo info = core::lookup(problem).locate(problem.tokens.at(number));
+      for (uint32_t pair = 0; pair < problem.window.pairs; ++pair)
+        core::write_table_entry(problem, job.frequencies, output, info, pair);
     }
   });
 }

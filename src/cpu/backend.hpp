@@ -1,7 +1,8 @@
 // Runs Jobs on the CPU. Each function raises any fault before its first write.
 #pragma once
 
-#include "core/problem.hpp"
+#include "core/angles.hpp"
+#include "core/norm_backward.hpp"
 
 namespace ropekit::cpu {
 

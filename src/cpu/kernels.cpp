@@ -8,13 +8,15 @@ namespace ropekit::cpu::ROPEKIT_ISA {
 namespace {
 
 void rotate(const core::Job& job, uint32_t begin, uint32_t end) {
-  core::with_data_type(job.problem.dtype, [&]<class T>(T) { Forward<T>(job).run(begin, end); });
+  // An FP8 cache is shifted by float32's loop for rows of any type.
+  core::with_type<device::BFloat16, device::Float16, double, float>(
+      job.problem.dtype, [&]<class T>(T) { Forward<T>(job).run(begin, end); });
 }
 
 void norm_backward(const core::Job& job, const core::NormBackward& backward, void* row,
                    uint32_t begin, uint32_t end) {
   core::with_data_type(job.problem.dtype, [&]<class T>(T) {
-    using Real = core::RealFor<T>;
+    using Real = device::Real<T>;
     Backward<Real>(job, backward, static_cast<Real*>(row)).run(begin, end);
   });
 }

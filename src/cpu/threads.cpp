@@ -45,7 +45,7 @@ int thread_count() {
 }
 
 void set_thread_count(int count) {
-  core::require(count >= 0 && count <= kMostTasks, "the thread count must lie in [0, ", kMostTasks,
+  core::require(count >= 0 && count <= kMaxTasks, "the thread count must lie in [0, ", kMaxTasks,
                 "], but got ", count);
   chosen_count = count;
 }
@@ -53,7 +53,7 @@ void set_thread_count(int count) {
 void run_ranges(const ropekit_parallel_for& pool, int64_t count, double bytes, RangeTask task,
                 const void* work) {
   const auto worthwhile =
-      static_cast<int64_t>(std::min<double>(bytes / kLeastBytesPerTask, kMostTasks));
+      static_cast<int64_t>(std::min<double>(bytes / kLeastBytesPerTask, kMaxTasks));
   Split split{count, std::min(count, worthwhile), task, work};
   if (split.tasks > 1 && pool.run != nullptr) {
     const auto run_one = [](void* whole, int64_t index) { static_cast<Split*>(whole)->run(index); };

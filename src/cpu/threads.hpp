@@ -7,7 +7,7 @@
 
 namespace ropekit::cpu {
 
-inline constexpr int kMostTasks = 1024;  // and so threads
+inline constexpr int kMaxTasks = 1024;  // and so threads
 
 int thread_count();
 void set_thread_count(int count);

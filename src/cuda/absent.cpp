@@ -3,7 +3,7 @@
 #include "cuda/backend.hpp"
 #include "cuda/device.hpp"
 
-namespace ropekit::cuda {
+namespace ropekit::gpu {
 namespace {
 
 [[noreturn]] void refuse() {
@@ -24,8 +24,7 @@ FaultRecord* Launcher::faults() const { refuse(); }
 void Launcher::raise_earlier_fault() const { refuse(); }
 void Launcher::start(const void*, const LaunchShape&, const void*) const { refuse(); }
 
-void rotate_plain(const core::Job&) { refuse(); }
-void rotate_fused(const core::Job&) { refuse(); }
+void rotate(const core::Job&, const DeviceTraits*) { refuse(); }
 void shift(core::Job&, void*) { refuse(); }
 void write_tables(const core::Job&, const core::TableOutput&) { refuse(); }
 void norm_backward(const core::Job&, const core::NormBackward&) { refuse(); }
@@ -38,4 +37,4 @@ void raise_recorded_fault(int32_t device) {
   if (device >= 0) refuse();
 }
 
-}  // namespace ropekit::cuda
+}  // namespace ropekit::gpu

@@ -1,12 +1,13 @@
 // Runs Jobs on a CUDA device. Nothing here waits for the GPU.
 #pragma once
 
-#include "core/problem.hpp"
+#include "core/angles.hpp"
+#include "cuda/plan.hpp"
 
-namespace ropekit::cuda {
+namespace ropekit::gpu {
 
-void rotate_plain(const core::Job& job);
-void rotate_fused(const core::Job& job);
+// Tests give `traits`, so that a small call gets the plan of a large one.
+void rotate(const core::Job& job, const DeviceTraits* traits = nullptr);
 void shift(core::Job& job, void* workspace);  // a null workspace is allocated
 void write_tables(const core::Job& job, const core::TableOutput& output);
 void norm_backward(const core::Job& job, const core::NormBackward& backward);
@@ -14,4 +15,4 @@ void norm_backward(const core::Job& job, const core::NormBackward& backward);
 // The lowest virtual architecture, such as 90, of the code that the current device runs.
 int loaded_architecture();
 
-}  // namespace ropekit::cuda
+}  // namespace ropekit::gpu

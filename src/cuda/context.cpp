@@ -8,7 +8,7 @@
 
 #include "cuda/status.hpp"
 
-namespace ropekit::cuda {
+namespace ropekit::gpu {
 namespace {
 
 // The runtime has no calls for contexts. The driver's are looked up on first use, so that the
@@ -91,4 +91,4 @@ ContextGuard::~ContextGuard() {
   if (pushed_) driver().pop(&popped);
 }
 
-}  // namespace ropekit::cuda
+}  // namespace ropekit::gpu

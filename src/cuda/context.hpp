@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-namespace ropekit::cuda {
+namespace ropekit::gpu {
 
 // Makes a context of `device` current for its lifetime. One that is current already stays, so a
 // green or driver-API context is kept; otherwise it is the device's primary context. cudaSetDevice
@@ -23,4 +23,4 @@ class ContextGuard {
   uint64_t id_ = 0;
 };
 
-}  // namespace ropekit::cuda
+}  // namespace ropekit::gpu

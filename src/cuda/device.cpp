@@ -15,7 +15,7 @@
 #include "cuda/backend.hpp"
 #include "cuda/status.hpp"
 
-namespace ropekit::cuda {
+namespace ropekit::gpu {
 
 // What the library keeps for each context that it has run in. None of it is ever freed.
 struct ContextState {
@@ -191,4 +191,4 @@ void wait_for(int32_t device) {
   }
 }
 
-}  // namespace ropekit::cuda
+}  // namespace ropekit::gpu

@@ -5,7 +5,7 @@
 #include "cuda/fault_record.hpp"
 #include "cuda/plan.hpp"
 
-namespace ropekit::cuda {
+namespace ropekit::gpu {
 
 struct ContextState;
 
@@ -51,4 +51,4 @@ void preload(int32_t device);
 void raise_recorded_fault(int32_t device);
 void wait_for(int32_t device);
 
-}  // namespace ropekit::cuda
+}  // namespace ropekit::gpu

@@ -5,7 +5,7 @@
 #include "core/fault.hpp"
 #include "core/portable.hpp"
 
-namespace ropekit::cuda {
+namespace ropekit::gpu {
 
 struct FaultRecord {
   int32_t claimed;  // by the one thread that may write `fault`
@@ -24,4 +24,4 @@ struct FaultRecord {
   }
 };
 
-}  // namespace ropekit::cuda
+}  // namespace ropekit::gpu

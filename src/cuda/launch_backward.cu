@@ -1,11 +1,5 @@
-// Instantiates the backward kernels.
+#include "cuda/launch.hpp"
 #include "cuda/queue.cuh"
 
-namespace ropekit::cuda {
-
-void norm_backward(const core::Job& job, const core::NormBackward& backward) {
-  Queue queue(job);
-  schedule_norm_backward(job, backward, queue);
-}
-
-}  // namespace ropekit::cuda
+ROPEKIT_INSTANTIATE(FusedBackward, ropekit::gpu::Queue);
+ROPEKIT_INSTANTIATE(GeneralBackward, ropekit::gpu::Queue);

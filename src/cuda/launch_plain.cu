@@ -1,11 +1,6 @@
-// Instantiates the plain kernels, in a file of their own so that they build in parallel.
+#include "cuda/launch.hpp"
 #include "cuda/queue.cuh"
 
-namespace ropekit::cuda {
-
-void rotate_plain(const core::Job& job) {
-  Queue queue(job);
-  schedule_rotation<false>(job, queue);
-}
-
-}  // namespace ropekit::cuda
+ROPEKIT_INSTANTIATE(Plain, ropekit::gpu::Queue);
+ROPEKIT_INSTANTIATE(Shift, ropekit::gpu::Queue);
+ROPEKIT_INSTANTIATE(GeneralPlain, ropekit::gpu::Queue);

@@ -3,268 +3,304 @@
 #include <algorithm>
 #include <bit>
 
+#include "core/error.hpp"
 #include "core/tensors.hpp"
-#include "cuda/packet.hpp"
+#include "cuda/access.hpp"
 
-namespace ropekit::cuda {
+namespace ropekit::gpu {
 namespace {
 
 using core::ceil_div;
+using core::kOperandCount;
+using core::NormOver;
 
-constexpr uint32_t kMostUnits = 64;         // along x
-constexpr uint32_t kMostTokens = 64;        // CUDA's limit along z
-constexpr uint32_t kMostHeadMajorRows = 4;  // so that a block reads several tokens of each head
+constexpr uint32_t kMaxLanes = 128;        // along x; a norm's shuffles allow only a warp
+constexpr uint32_t kMaxBlockTokens = 64;   // CUDA's limit along z
+constexpr uint32_t kMaxGridRows = 65535;   // and along a grid's y and z
+constexpr uint32_t kMaxHeadMajorRows = 4;  // so that a block reads several tokens of each head
+constexpr uint32_t kMaxShuffledRows = 4;   // up to here, shuffles add in the order of RowSums
+constexpr uint32_t kMaxOwnRotationThreads = 256;  // for their rotations to fit in shared memory
 
 // Small blocks keep a multiprocessor's phases apart: some load while others compute.
 constexpr uint32_t kSmallestBlock = 64;
 constexpr uint32_t kUsualBlock = 128;
 constexpr uint32_t kLargestUsualBlock = 160;
 constexpr uint64_t kThreadsToFillMultiprocessor = 1024;
+// Past this many pairs for each multiprocessor, sharing rotations beats the decode kernel.
+constexpr uint64_t kMaxDecodePairsPerMultiprocessor = 12288;
 
-// Finds the widest packet that every tensor of a call allows.
-class WidthFinder {
- public:
-  explicit WidthFinder(int32_t dtype)
-      : element_bytes_(core::element_bytes(dtype)), lengths_(kWidestAccess / element_bytes_) {}
-
-  void must_divide(int64_t elements) { lengths_ |= static_cast<uint64_t>(elements); }
-
-  void must_suit(const core::Heads& tensor, int32_t dtype) {
-    if (tensor.data == nullptr) return;
-    // No access is wider than kWidestAccess, so that much alignment suits any packet.
-    const int64_t bytes = core::element_bytes(dtype);
-    const int64_t elements_per_access = kWidestAccess / bytes;
-    const auto address = static_cast<int64_t>(reinterpret_cast<uintptr_t>(tensor.data)) / bytes;
-    must_divide((address | tensor.token.outer | tensor.token.inner | tensor.head) &
-                (elements_per_access - 1));
-    if (tensor.channel != 1) must_divide(1);
-  }
-
-  // Packets of 16 bytes, of one element, and of four 16-bit elements are compiled.
-  [[nodiscard]] int width() const {
-    const auto width = static_cast<int>(lengths_ & -lengths_);
-    return width * element_bytes_ == kWidestAccess || width == 4 ? width : 1;
-  }
-
- private:
-  int64_t element_bytes_;
-  uint64_t lengths_;  // the bitwise or of all that the width must divide
-};
-
-bool across_heads(const core::Job& job) {
-  return job.stages.norms[core::kQ].across_heads || job.stages.norms[core::kK].across_heads;
+// The size of the fewest equal parts of `count` that are each at most `limit`.
+uint32_t even_part(uint32_t count, uint32_t limit) {
+  return ceil_div(count, ceil_div(count, limit));
 }
 
-WidthFinder widths_of(const core::Job& job) {
-  const core::Problem& problem = job.problem;
-  const core::Window& window = problem.window;
-  WidthFinder finder(problem.dtype);
-  const bool interleaved = window.reads_adjacent && window.writes_adjacent;
-  finder.must_divide(interleaved ? window.pairs : window.block_pairs.divisor);
-  for (uint32_t index = 0; index < core::kOperandCount; ++index) {
-    const core::Operand& operand = problem.operands[index];
-    if (operand.heads == 0) continue;
-    finder.must_divide(operand.window_start | (operand.visits_whole_head ? operand.head_size : 0));
-    finder.must_suit(operand.in, problem.dtype);
-    finder.must_suit(operand.out, problem.dtype);
-    if (!problem.fused) continue;
-    const core::Norm& norm = job.stages.norms[index];
-    finder.must_suit({const_cast<void*>(norm.weight), {}, norm.head, norm.channel}, norm.dtype);
-    finder.must_suit(job.stages.caches[index].rows, job.stages.caches[index].dtype);
-  }
-  return finder;
-}
-
-// A norm's sums are shuffled along x, within a warp.
-uint32_t most_units(const Tiling& tiling) { return tiling.has_norm ? kWarp : kMostUnits; }
-
-struct UnitCounts {
-  uint32_t usual;  // in a head of the operand with the most heads
-  uint32_t most;
-};
-
-UnitCounts cut_heads(const core::Problem& problem, uint32_t width, Tiling& tiling) {
-  const core::Window& window = problem.window;
-  tiling.turning_units = window.pairs / width;
-  tiling.block_units = core::Divider::by(window.block_pairs.divisor / width);
-  tiling.regular = tiling.turning_units <= most_units(tiling);
-
-  UnitCounts counts{1, 1};
-  uint32_t most_heads = 0;
-  for (uint32_t index = 0; index < core::kOperandCount; ++index) {
-    const core::Operand& operand = problem.operands[index];
-    if (operand.heads == 0) continue;
-    const uint32_t others =
-        operand.visits_whole_head ? (operand.head_size - operand.window_width) / width : 0;
-    tiling.other_packets[index] = others;
-    tiling.regular &= others == (index == core::kV ? 2 * tiling.turning_units : 0);
-    const uint32_t units =
-        (operand.window_width > 0 ? tiling.turning_units : 0) + ceil_div(others, 2U);
-    counts.most = std::max(counts.most, units);
-    if (operand.heads > most_heads) counts.usual = std::max(units, 1U);
-    most_heads = std::max(most_heads, operand.heads);
-  }
-  return counts;
+uint32_t round_up(uint32_t value, uint32_t multiple) {
+  return ceil_div(value, multiple) * multiple;
 }
 
 struct BlockBudget {
   uint32_t heads_per_thread;
-  uint32_t most_threads;
+  uint32_t preferred_threads;
+  uint32_t max_threads;  // which only a large norm group may use
 };
 
-// The number of rows in a block that leaves the fewest lanes of its warps idle.
-uint32_t fullest_height(uint32_t rows, uint32_t most_rows, uint32_t units) {
-  if (rows <= most_rows) return rows;
-  const auto warps = [&](uint32_t height) {
-    return ceil_div(rows, height) * ceil_div(height * units, kWarp);
-  };
-  uint32_t best = most_rows;
-  const uint32_t fewest_rows = std::max(ceil_div(kSmallestBlock, units), ceil_div(most_rows, 3U));
-  for (uint32_t height = most_rows; height >= fewest_rows; --height) {
-    if (warps(height) < warps(best)) best = height;
+// The order of a norm's sum follows from the segments and from the rows of a group. A token's bits
+// must not depend on the batch, so those two depend neither on the token count nor on the kernel.
+class Planner {
+ public:
+  Planner(const core::Problem& problem, const AccessPattern& access, int width)
+      : problem_(problem), plan_{.features = problem.features | access.features(), .width = width} {
+    cut_heads();
   }
-  return best;
-}
 
-void place_rows(const core::Job& job, uint32_t most_rows, Plan& plan) {
-  Tiling& tiling = plan.tiling;
-  const auto rows_of = [&](uint32_t index) {
-    return ceil_div(job.problem.operands[index].heads, tiling.heads_per_thread);
-  };
-  uint32_t rows = 0;
-  uint32_t largest = 0;
-  for (uint32_t index = 0; index < core::kOperandCount; ++index) {
-    rows += rows_of(index);
-    largest = std::max(largest, rows_of(index));
+  [[nodiscard]] bool spans_heads() const {
+    return std::ranges::any_of(problem_.operands, [](const core::Operand& operand) {
+      return operand.norm.over == NormOver::heads;
+    });
   }
-  uint32_t& height = tiling.block_rows;
-  height = tiling.sums_across_heads ? even_part(largest, most_rows)
-                                    : fullest_height(rows, most_rows, plan.shape.block.x);
-  tiling.row_steps = tiling.sums_across_heads ? ceil_div(largest, height) : 1;
+  [[nodiscard]] bool has_wide_window() const { return tiling_.window_segments > 1; }
+  [[nodiscard]] uint32_t lanes() const { return tiling_.lanes; }
 
-  // A sum across heads needs each operand in blocks of its own.
-  const uint32_t block_rows = height * tiling.row_steps;
-  uint32_t next_row = 0;
-  for (uint32_t index = 0; index < core::kOperandCount; ++index) {
-    tiling.first_row[index] = next_row;
-    next_row += tiling.sums_across_heads && rows_of(index) > 0 ? block_rows : rows_of(index);
+  [[nodiscard]] uint64_t fragments_of_a_token() const {
+    uint64_t rows = 0;
+    for (uint32_t index = 0; index < kOperandCount; ++index)
+      rows += uint64_t{problem_.operands[index].heads} * segments_[index];
+    return rows * tiling_.lanes;
   }
-  plan.shape.block.y = height;
-  plan.shape.grid.y = ceil_div(next_row, block_rows);
-}
 
-// Each unit of each token has its pairs' 2x2 matrices and a fate. Each row has up to two sums.
-void place_shared_memory(const core::Job& job, Plan& plan) {
+  // Sets block.y and grid.y.
+  Plan& place_rows(const BlockBudget& budget, bool takes_several_tokens) {
+    tiling_.heads_per_thread = budget.heads_per_thread;
+    tiling_.steps = 1;
+    core::require(fragments_of_a_token() <= INT32_MAX / 2,
+                  "a token must have fewer than 2^30 pairs on a GPU");
+    uint32_t largest_group = 1;
+    for (uint32_t index = 0; index < kOperandCount; ++index) {
+      const core::Operand& operand = problem_.operands[index];
+      rows_[index] = ceil_div(operand.heads, budget.heads_per_thread) * segments_[index];
+      const uint32_t group = operand.norm.over == NormOver::heads ? rows_[index] : segments_[index];
+      tiling_.group_rows[index] =
+          operand.norm.over == NormOver::nothing || operand.heads == 0 ? 0 : group;
+      largest_group = std::max(largest_group, tiling_.group_rows[index]);
+    }
+
+    const uint32_t max_rows = budget.max_threads / block_.x;
+    uint32_t preferred_rows =
+        std::max(std::min(budget.preferred_threads, budget.max_threads) / block_.x, 1U);
+    if (takes_several_tokens && core::is_head_major(problem_))
+      preferred_rows = std::min(preferred_rows, kMaxHeadMajorRows);
+    if (largest_group > max_rows) {
+      block_.y = even_part(largest_group, max_rows);
+      tiling_.steps = ceil_div(largest_group, block_.y);
+      plan_.features |= kSteps;
+    } else {
+      block_.y = best_height(largest_group, preferred_rows, takes_several_tokens);
+    }
+    const uint32_t block_rows = block_.y * tiling_.steps;
+    plan_.shape.grid.y = ceil_div(lay_out_operands(block_rows), block_rows);
+    for (uint32_t index = 0; index < kOperandCount; ++index) {
+      if (rows_per_head_[index] == 1) continue;
+      tiling_.rows_per_head[index] = core::Divider::by(rows_per_head_[index]);
+      plan_.features |= kSegments;
+    }
+    choose_sums(largest_group);
+    return plan_;
+  }
+
+ private:
+  void cut_heads() {
+    const auto width = static_cast<uint32_t>(plan_.width);
+    const bool has_norm = problem_.uses(kNorm);
+    const uint32_t pairs = problem_.window.pairs;
+    // With no window, a segment is a head, or an equal part of a large one.
+    const uint32_t head_size = std::max(problem_.operands[core::kQ].head_size, 1U);
+    const uint32_t wanted_pairs =
+        pairs > 0 ? pairs : 8 * even_part(ceil_div(head_size, 16U), kDecodeMaxPairs / 8);
+    const uint32_t fragments = wanted_pairs / width;
+    tiling_.lanes = has_norm ? std::min(fragments, kWarp) : even_part(fragments, kMaxLanes);
+    tiling_.segment_pairs = tiling_.lanes * width;
+    tiling_.window_segments = ceil_div(pairs, tiling_.segment_pairs);
+    block_.x = has_norm ? std::bit_ceil(tiling_.lanes) : tiling_.lanes;
+
+    for (uint32_t index = 0; index < kOperandCount; ++index) {
+      const core::Operand& operand = problem_.operands[index];
+      const uint32_t others = operand.visited_unrotated();
+      segments_[index] = (operand.window_width > 0 ? tiling_.window_segments : 0) +
+                         ceil_div(others, 2 * tiling_.segment_pairs);
+      const bool like_a_window =
+          tiling_.window_segments == 1 && others == (index == core::kV ? 2 * pairs : 0);
+      if (operand.heads > 0 && !like_a_window) plan_.features |= kSegments;
+    }
+  }
+
+  // Pads each norm group so that none crosses the edge of a block. Returns the number of rows.
+  uint32_t lay_out_operands(uint32_t block_rows) {
+    uint32_t next_row = 0;
+    for (uint32_t index = 0; index < kOperandCount; ++index) {
+      const uint32_t group = tiling_.group_rows[index];
+      uint32_t padded = group > 0 && tiling_.steps > 1 ? block_rows : std::max(group, 1U);
+      while (padded > 1 && block_rows % padded != 0) ++padded;
+      const bool spans_heads = problem_.operands[index].norm.over == NormOver::heads;
+      rows_per_head_[index] = group > 0 && !spans_heads ? padded : std::max(segments_[index], 1U);
+      tiling_.first_row[index] = next_row = padded > 1 ? round_up(next_row, padded) : next_row;
+      next_row += group == 0 ? rows_[index] : spans_heads ? padded : rows_[index] / group * padded;
+    }
+    return next_row;
+  }
+
+  // The multiple of `group` that leaves the fewest lanes idle.
+  uint32_t best_height(uint32_t group, uint32_t preferred_rows, bool fills_warps) {
+    const uint32_t rows = round_up(rows_[core::kQ] + rows_[core::kK] + rows_[core::kV], group);
+    const uint32_t tallest = std::max(preferred_rows / group, 1U) * group;
+    if (rows <= tallest) return rows;
+    if (!fills_warps) return round_up(even_part(rows, tallest), group);
+    const auto warps = [&](uint32_t height) {
+      return ceil_div(lay_out_operands(height), height) * ceil_div(height * block_.x, kWarp);
+    };
+    const uint32_t shortest = std::max(ceil_div(kSmallestBlock, block_.x), ceil_div(tallest, 3U));
+    uint32_t best = tallest;
+    uint32_t fewest_warps = warps(tallest);
+    for (uint32_t height = tallest - group; height >= shortest; height -= group) {
+      if (const uint32_t count = warps(height); count < fewest_warps) {
+        best = height;
+        fewest_warps = count;
+      }
+    }
+    return best;
+  }
+
+  void choose_sums(uint32_t group) {
+    const bool by_shuffles = tiling_.steps == 1 && !spans_heads() && std::has_single_bit(group) &&
+                             group <= kMaxShuffledRows && group * block_.x <= kWarp &&
+                             std::ranges::all_of(tiling_.group_rows, [&](uint32_t rows) {
+                               return rows == 0 || rows == group;
+                             });
+    tiling_.sum_lanes = by_shuffles ? group * block_.x : block_.x;
+    if (!by_shuffles && problem_.uses(kNorm)) plan_.features |= kRowSums;
+  }
+
+  const core::Problem& problem_;
+  Plan plan_;
+  Tiling& tiling_ = plan_.tiling;
+  Dim3& block_ = plan_.shape.block;
+  uint32_t segments_[kOperandCount]{};
+  uint32_t rows_[kOperandCount]{};
+  uint32_t rows_per_head_[kOperandCount]{};
+};
+
+// The rotations come first, as SharedRotations lays them out, and then a norm's row sums.
+void place_shared_memory(const core::Problem& problem, uint32_t fragments, Plan& plan) {
   const Dim3 block = plan.shape.block;
-  const uint32_t real_bytes = job.problem.dtype == ROPEKIT_FLOAT64 ? 8 : 4;
-  Tiling& tiling = plan.tiling;
-  tiling.sums_at = block.z * block.x * (plan.width * 4 * real_bytes + kWidestAccess);
-  plan.shape.shared_bytes =
-      tiling.sums_at + (tiling.sums_across_heads ? block.z * block.y * 2 * real_bytes : 0);
+  const uint32_t real_bytes = problem.dtype == ROPEKIT_FLOAT64 ? 8 : 4;
+  plan.tiling.sums_offset = fragments * (plan.width * 4 * real_bytes + device::kMaxAccessBytes);
+  const uint32_t sums = (plan.features & kRowSums) != 0
+                            ? block.z * block.y * row_sum_slots(plan.tiling.heads_per_thread)
+                            : 0;
+  plan.shape.shared_bytes = plan.tiling.sums_offset + sums * real_bytes;
 }
 
-template <class ChooseBudget>
-Plan make_plan(const core::Job& job, int width, const ChooseBudget& choose_budget) {
-  const core::Problem& problem = job.problem;
-  const core::Norm* norms = job.stages.norms;
-  const bool has_norm = norms[core::kQ].weight != nullptr || norms[core::kK].weight != nullptr;
-  Plan plan{.width = width};
-  Tiling& tiling = plan.tiling;
-  tiling.has_norm = has_norm;
-  tiling.sums_across_heads = across_heads(job);
-  tiling.coarse_turns = has_only_short_results(job);
-  const UnitCounts units = cut_heads(problem, width, tiling);
-  const BlockBudget budget = choose_budget(units);
-  tiling.heads_per_thread = budget.heads_per_thread;
-
-  auto& [grid, block, shared_bytes] = plan.shape;
-  block.x = even_part(units.usual, most_units(tiling));
-  if (has_norm) block.x = std::bit_ceil(block.x);
-  const uint32_t unit_blocks = ceil_div(units.most, block.x);
-  tiling.unit_steps = has_norm ? unit_blocks : 1;
-  grid.z = has_norm ? 1 : unit_blocks;
-
-  uint32_t most_rows = std::max(budget.most_threads / block.x, 1U);
-  if (core::is_head_major(problem) && !tiling.sums_across_heads) {
-    most_rows = std::min(most_rows, kMostHeadMajorRows);
-  }
-  place_rows(job, most_rows, plan);
-
-  block.z = std::clamp(kUsualBlock / (block.x * block.y), 1U,
-                       std::min(kMostTokens, problem.tokens.count));
-  grid.x = ceil_div(problem.tokens.count, block.z);
+// For the kernels whose threads share a token's rotations. Sets all but grid.x.
+Plan with_shared_rotations(const core::Problem& problem, Planner& planner, BlockBudget budget,
+                           uint32_t max_tokens) {
+  const bool own_rotations = problem.uses(kTablesPerHead) || planner.has_wide_window();
+  if (own_rotations)
+    budget = {problem.uses(kTablesPerHead) ? 1 : budget.heads_per_thread, budget.preferred_threads,
+              kMaxOwnRotationThreads};
+  Plan plan = planner.place_rows(budget, true);
+  plan.features |= own_rotations ? kOwnRotations : 0;
+  Dim3& block = plan.shape.block;
+  block.z =
+      std::clamp(kUsualBlock / (block.x * block.y), 1U, std::min(kMaxBlockTokens, max_tokens));
+  place_shared_memory(problem, block.z * block.x * (own_rotations ? block.y : 1), plan);
   return plan;
+}
+
+// Returns false if the grid would be too long.
+bool move_rows_along_x(Plan& plan) {
+  Dim3& grid = plan.shape.grid;
+  if (uint64_t{grid.x} * grid.y > INT32_MAX) return false;
+  plan.tiling.row_blocks_along_x = core::Divider::by(grid.y);
+  grid = {grid.x * grid.y};
+  return true;
+}
+
+BlockBudget throughput_budget(const core::Problem& problem, const Planner& planner, int width,
+                              const DeviceTraits& device) {
+  // A thread adds up its heads first, so across heads their number must be the decode kernel's.
+  if (planner.spans_heads()) return {kDecodeHeads, kLargestUsualBlock, kThroughputThreads};
+  const bool fills_device =
+      planner.fragments_of_a_token() >
+      kThreadsToFillMultiprocessor * device.multiprocessors / problem.tokens.count;
+  if (!fills_device) return {1, kUsualBlock, kThroughputThreads};
+  // A window of 64 bytes or fewer fills no line of memory, so more threads do better than more
+  // heads.
+  const int64_t vec_bytes = width * core::element_bytes(problem.dtype);
+  if (vec_bytes == device::kMaxAccessBytes && planner.lanes() <= 2 &&
+      !problem.operands[core::kQ].visits_whole_head && !problem.uses(kSlots)) {
+    return {1, kLargestUsualBlock, kThroughputThreads};
+  }
+  // Each block of a packed token searches cu_seqlens for itself.
+  return {static_cast<uint32_t>(max_heads_per_thread(vec_bytes)),
+          problem.uses(kCuSeqlens) ? kThroughputThreads : kLargestUsualBlock, kThroughputThreads};
 }
 
 }  // namespace
 
-int packet_width(const core::Job& job) { return widths_of(job).width(); }
-
-bool has_only_short_results(const core::Job& job) {
-  const auto is_short = [](int32_t dtype) { return core::element_bytes(dtype) <= 2; };
-  return is_short(job.problem.dtype) &&
-         std::ranges::all_of(job.stages.caches, [&](const core::Cache& cache) {
-           return cache.rows.data == nullptr || is_short(cache.dtype);
+bool has_work(const core::Problem& problem) {
+  return problem.tokens.count > 0 &&
+         std::ranges::any_of(problem.operands, [](const core::Operand& operand) {
+           return operand.heads > 0 && operand.window_width + operand.visited_unrotated() > 0;
          });
 }
 
-uint64_t heads_of_a_token(const core::Problem& problem) {
-  uint64_t heads = 0;
-  for (const core::Operand& operand : problem.operands) heads += operand.heads;
-  return heads;
+std::optional<Plan> plan_decode(const core::Problem& problem, const DeviceTraits& device) {
+  const AccessPattern access(problem);
+  if (access.width() < kDecodeWidth || !access.tables_allow(kDecodeWidth) ||
+      problem.window.pairs > kDecodeMaxPairs)
+    return {};
+  Planner planner(problem, access, kDecodeWidth);
+  // With tables per head there is nothing to share, so this kernel serves at any size.
+  const bool any_size = problem.uses(kTablesPerHead);
+  const uint64_t max_fragments =
+      kMaxDecodePairsPerMultiprocessor / kDecodeWidth * device.multiprocessors;
+  if (!any_size && planner.fragments_of_a_token() > max_fragments / problem.tokens.count) return {};
+
+  Plan& plan = planner.place_rows({kDecodeHeads, kUsualBlock, kDecodeThreads}, false);
+  place_shared_memory(problem, 0, plan);
+  Dim3& grid = plan.shape.grid;
+  grid.x = any_size ? problem.tokens.count : problem.tokens.inner.divisor;
+  grid.z = any_size ? 1 : problem.tokens.inner.quotient(problem.tokens.count);
+  const bool fits = any_size ? move_rows_along_x(plan) : std::max(grid.y, grid.z) <= kMaxGridRows;
+  return fits ? std::optional(plan) : std::nullopt;
 }
 
-Plan plan_rotation(const core::Job& job, const DeviceTraits& device) {
-  const core::Problem& problem = job.problem;
-  const int width = packet_width(job);
-  Plan plan = make_plan(job, width, [&](const UnitCounts& units) {
-    const uint64_t heads = heads_of_a_token(problem);
-    const bool fills_device =
-        heads * units.usual >
-        kThreadsToFillMultiprocessor * device.multiprocessors / problem.tokens.count;
-    // The order of a sum across heads follows from the rows, so there those must not depend on the
-    // token count.
-    if (!fills_device && !across_heads(job)) return BlockBudget{1, kUsualBlock};
-    // A window of 64 bytes or fewer fills no line of memory, so more threads do better than more
-    // heads.
-    const int64_t packet_bytes = width * core::element_bytes(problem.dtype);
-    if (packet_bytes == kWidestAccess && units.usual <= 2 && !problem.fused) {
-      return BlockBudget{1, kLargestUsualBlock};
-    }
-    // Each block of a packed token searches cu_seqlens for itself.
-    const bool prefers_one_block =
-        across_heads(job) || problem.positions.boundaries.data != nullptr;
-    return BlockBudget{static_cast<uint32_t>(heads_per_thread(packet_bytes)),
-                       prefers_one_block ? kForwardThreads : kLargestUsualBlock};
-  });
-  place_shared_memory(job, plan);
-
-  Dim3& grid = plan.shape.grid;
-  if (!core::is_head_major(problem) && uint64_t{grid.x} * grid.y <= INT32_MAX) {
-    plan.tiling.row_blocks_along_x = core::Divider::by(grid.y);
-    grid = {grid.x * grid.y, 1, grid.z};
-  }
+Plan plan_throughput(const core::Problem& problem, const DeviceTraits& device) {
+  const AccessPattern access(problem);
+  Planner planner(problem, access, access.width());
+  Plan plan = with_shared_rotations(problem, planner,
+                                    throughput_budget(problem, planner, access.width(), device),
+                                    problem.tokens.count);
+  plan.shape.grid.x = ceil_div(problem.tokens.count, plan.shape.block.z);
+  if (!core::is_head_major(problem) || plan.shape.grid.y > kMaxGridRows) move_rows_along_x(plan);
   return plan;
 }
 
-Plan plan_norm_backward(const core::Job& job, const core::NormBackward& backward,
-                        const DeviceTraits& device) {
-  WidthFinder finder = widths_of(job);
-  for (const auto& operand : backward.operands) finder.must_suit(operand.input, job.problem.dtype);
-  Plan plan = make_plan(job, finder.width(), [&](const UnitCounts&) {
-    return BlockBudget{1, across_heads(job) ? kBackwardThreads : kLargestUsualBlock};
-  });
+Plan plan_backward(const core::Problem& problem, const core::NormBackward& backward,
+                   const DeviceTraits& device) {
+  AccessPattern access(problem);
+  for (const core::View& input : backward.inputs) access.add_data(input);
+  Planner planner(problem, access, access.width());
+  Plan plan = with_shared_rotations(problem, planner, {1, kLargestUsualBlock, kBackwardThreads},
+                                    backward.workspace.rows);
 
   // The blocks are all resident at once. Each keeps its own rows of the workspace, and walks
   // through the tokens.
   auto& [grid, block, shared_bytes] = plan.shape;
-  block.z = std::min(block.z, backward.workspace_rows);
-  place_shared_memory(job, plan);
-  const uint32_t warp_threads = ceil_div(block.x * block.y * block.z, kWarp) * kWarp;
-  const uint32_t resident =
-      device.multiprocessors * (kBackwardThreads * kBackwardBlocks / warp_threads);
-  grid.x = std::clamp(resident / grid.y, 1U, backward.workspace_rows / block.z);
+  const uint32_t resident = device.multiprocessors * (kBackwardThreads * kBackwardBlocks /
+                                                      round_up(block.x * block.y * block.z, kWarp));
+  grid.x = std::clamp(resident / grid.y, 1U, backward.workspace.rows / block.z);
+  if (grid.y > kMaxGridRows) move_rows_along_x(plan);
   return plan;
 }
 
-}  // namespace ropekit::cuda
+}  // namespace ropekit::gpu

@@ -1,23 +1,26 @@
 // How a Job is laid over a grid. Planning is arithmetic on sizes, and makes no CUDA call.
 //
-// A head is cut into units of two packets. The units that turn come first, and then those that
-// cover the channels outside the window. A row is a few consecutive heads of one operand.
+// A head is cut into segments that are as wide as its window: first the window, then the other
+// channels. A row of threads holds one segment of a few consecutive heads, and each of its threads
+// holds one Fragment of each of those heads. The rows of q come first, then those of k and v.
 //
-//   threadIdx.x  a unit        blockIdx.z  further units
-//   threadIdx.y  a row         blockIdx.y  further rows
-//   threadIdx.z  a token       blockIdx.x  further tokens
+//   a head of 256 channels that rotates 64    | window | other  | other  | other  |
+//   row                                           0        1        2        3
 //
-// Where memory holds a token's heads together, its further rows go along blockIdx.x too. Blocks
-// that run at the same time then cover one stretch of memory, which is worth 3% of the bandwidth.
-//
-// The threads that differ only in y turn the same pairs of the same token. They divide the work of
-// finding those coefficients, and share them through shared memory.
+//                 throughput and backward    decode
+//   threadIdx.x   a fragment                 a fragment
+//   threadIdx.y   a row                      a row
+//   threadIdx.z   a token
+//   blockIdx      further tokens and rows    the token and further rows
 #pragma once
 
-#include "core/pairs.hpp"
-#include "cuda/packet.hpp"
+#include <optional>
 
-namespace ropekit::cuda {
+#include "core/norm_backward.hpp"
+
+namespace ropekit::gpu {
+
+using namespace core::features;
 
 struct Dim3 {
   uint32_t x = 1;
@@ -35,61 +38,65 @@ struct DeviceTraits {
   int multiprocessors;
 };
 
-// Launch bounds. They fix the registers of a thread, and so the bytes in flight on a
-// multiprocessor.
-inline constexpr uint32_t kForwardThreads = 288;
-inline constexpr uint32_t kForwardBlocks = 3;
-inline constexpr uint32_t kBackwardThreads = 320;
-inline constexpr uint32_t kBackwardBlocks = 2;
 inline constexpr uint32_t kWarp = 32;
 
-// Narrow packets need more heads to keep as many bytes in flight.
-constexpr int heads_per_thread(size_t packet_bytes) { return packet_bytes >= 16 ? 2 : 4; }
+// Launch bounds. They fix the registers of a thread, and so the bytes in flight on a
+// multiprocessor.
+inline constexpr uint32_t kThroughputThreads = 288;
+inline constexpr uint32_t kThroughputBlocks = 3;
+inline constexpr uint32_t kBackwardThreads = 320;
+inline constexpr uint32_t kBackwardBlocks = 2;
+inline constexpr uint32_t kDecodeThreads = 256;
 
-// The size of the fewest equal parts of `count` that are each at most `limit`.
-inline uint32_t even_part(uint32_t count, uint32_t limit) {
-  return core::ceil_div(count, core::ceil_div(count, limit));
+inline constexpr int kDecodeWidth = 4;       // elements in a Vec
+inline constexpr uint32_t kDecodeHeads = 2;  // for each thread
+inline constexpr uint32_t kDecodeMaxPairs = kDecodeWidth * kWarp;
+
+// Narrow Vecs need more heads to keep as many bytes in flight.
+constexpr int max_heads_per_thread(size_t vec_bytes) { return vec_bytes >= 16 ? 2 : 4; }
+
+// How many values a row may leave in shared memory for a norm's sums.
+constexpr uint32_t row_sum_slots(uint32_t heads_per_thread) {
+  return heads_per_thread > 2 ? 2 * heads_per_thread : 4;
 }
 
-// The widest packet that every tensor of the call allows, in elements.
-int packet_width(const core::Job& job);
-bool has_only_short_results(const core::Job& job);  // of 16 bits or fewer
-uint64_t heads_of_a_token(const core::Problem& problem);
-
 struct Tiling {
-  uint32_t turning_units;
-  uint32_t heads_per_thread;
-  uint32_t block_rows;
-  core::Divider row_blocks_along_x;
   uint32_t first_row[core::kOperandCount];
+  uint32_t heads_per_thread;
+  uint32_t lanes;      // along x that have data; a norm pads x to a power of two
+  uint32_t sum_lanes;  // that add up a norm's sums by shuffles
 
-  uint32_t sums_at;  // bytes into shared memory, where the coefficients come first
+  // With kSegments
+  uint32_t segment_pairs;
+  uint32_t window_segments;  // 0 without a window, and over 1 for a wide one
+  core::Divider rows_per_head[core::kOperandCount];  // its segments, and any padding
 
-  bool has_norm;
-  bool sums_across_heads;
-  bool coarse_turns;  // no result has more than 16 bits
-  // A thread along x has one whole unit of the window, or of a v that is cut in the same way. With
-  // a norm, x is padded to a power of two, and the last threads may have none.
-  bool regular;
+  // With kRowSums: the rows of one norm group, which one block holds; and where the sums lie.
+  uint32_t group_rows[core::kOperandCount];
+  uint32_t sums_offset;
 
-  uint32_t other_packets[core::kOperandCount];  // outside the window
-  core::Divider block_units;                    // in one block of the window
+  // With kSteps, a block takes its rows in this many steps, and they are all one norm group.
+  uint32_t steps;
 
-  // One block must own all the values under a norm's root. If they outnumber its threads, it walks
-  // through them in this many steps.
-  uint32_t unit_steps;
-  uint32_t row_steps;
+  // Where memory holds a token's heads together, its further rows go along blockIdx.x. Blocks that
+  // run at the same time then cover one stretch of memory, which is worth 3% of the bandwidth.
+  core::Divider row_blocks_along_x;
 };
 
 struct Plan {
-  int width;  // elements in a packet
+  core::Features features;  // the job's, and those that the plan adds
+  int width;                // elements in a Vec
   LaunchShape shape;
   Tiling tiling;
 };
 
-// The job must have at least one token and one head.
-Plan plan_rotation(const core::Job& job, const DeviceTraits& device);
-Plan plan_norm_backward(const core::Job& job, const core::NormBackward& backward,
-                        const DeviceTraits& device);
+bool has_work(const core::Problem& problem);
 
-}  // namespace ropekit::cuda
+// The problem must have work. plan_decode gives nothing for a call that fills the GPU, or that the
+// decode kernel cannot hold.
+std::optional<Plan> plan_decode(const core::Problem& problem, const DeviceTraits& device);
+Plan plan_throughput(const core::Problem& problem, const DeviceTraits& device);
+Plan plan_backward(const core::Problem& problem, const core::NormBackward& backward,
+                   const DeviceTraits& device);
+
+}  // namespace ropekit::gpu

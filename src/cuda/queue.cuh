@@ -1,48 +1,39 @@
-// Runs a kernel's phases on a real GPU.
+// Runs a kernel on a real GPU.
+//
+// A kernel is a struct. Its `run` calls block.each_thread(f), which runs f(context, state) on every
+// thread, with block.sync() in between. All that a thread keeps from one f to the next is in its
+// State. So the tests can run the same code on the host, one thread at a time.
 #pragma once
 
-#include "cuda/backend.hpp"
 #include "cuda/device.hpp"
-#include "cuda/schedule.hpp"
+#include "cuda/thread_work.hpp"
 
-namespace ropekit::cuda {
+namespace ropekit::gpu {
 
-template <class Registers>
+template <class State>
 class DeviceBlock {
  public:
   __device__ explicit DeviceBlock(char* shared)
-      : where_{{threadIdx.x, threadIdx.y, threadIdx.z},
-               {blockIdx.x, blockIdx.y, blockIdx.z},
-               {blockDim.x, blockDim.y, blockDim.z},
-               {gridDim.x, gridDim.y, gridDim.z},
-               shared} {}
+      : context_{{threadIdx.x, threadIdx.y, threadIdx.z},
+                 {blockIdx.x, blockIdx.y, blockIdx.z},
+                 {blockDim.x, blockDim.y, blockDim.z},
+                 {gridDim.x, gridDim.y, gridDim.z},
+                 shared} {}
 
-  __device__ Dim3 index() const { return where_.block; }
-  __device__ Dim3 size() const { return where_.block_size; }
-  __device__ Dim3 grid_size() const { return where_.grid_size; }
+  __device__ Dim3 index() const { return context_.block; }
+  __device__ Dim3 size() const { return context_.block_size; }
+  __device__ Dim3 grid_size() const { return context_.grid_size; }
 
-  template <class Phase>
-  __device__ __forceinline__ void last_phase(const Phase& phase) {
-    phase(where_, registers_);
+  template <class Body>
+  __device__ __forceinline__ void each_thread(const Body& body) {
+    body(context_, state_);
   }
-  template <class Phase>
-  __device__ __forceinline__ void phase(const Phase& phase) {
-    last_phase(phase);
-    barrier();
-  }
-  __device__ void barrier() const { __syncthreads(); }
+  __device__ void sync() const { __syncthreads(); }
 
-  // Replaces each of the kCount values at select(registers) by its sum over the threads that differ
-  // only in x. Their number must be a power of two, and at most a warp.
+  // Of the kCount values at select(state), over runs of `lanes` threads.
   template <int kCount, class Select>
-  __device__ __forceinline__ void add_along_x(const Select& select) {
-    auto* values = select(registers_);
-#pragma unroll
-    for (uint32_t distance = 1; distance < kWarp; distance *= 2) {
-      if (distance >= where_.block_size.x) return;
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) values[i] += __shfl_xor_sync(~0U, values[i], distance);
-    }
+  __device__ __forceinline__ void sum_across_lanes(uint32_t lanes, const Select& select) {
+    device::sum_across_lanes<kCount>(select(state_), lanes);
   }
 
   // With dependent launch, a kernel starts while the one before it still runs. Every thread waits
@@ -63,16 +54,16 @@ class DeviceBlock {
   }
 
  private:
-  Where where_;
-  Registers registers_;
+  ThreadContext context_;
+  State state_;
 };
 
 template <class Kernel>
-__global__ void __launch_bounds__(Kernel::kMostThreads, Kernel::kLeastBlocks)
-    run_kernel(const __grid_constant__ typename Kernel::Parameters parameters) {
-  extern __shared__ __align__(kWidestAccess) char shared[];
-  DeviceBlock<typename Kernel::Registers> block(shared);
-  Kernel::run(parameters, block);
+__global__ void __launch_bounds__(Kernel::kMaxThreads, Kernel::kMinBlocks)
+    run_kernel(const __grid_constant__ typename Kernel::Call call) {
+  extern __shared__ __align__(device::kMaxAccessBytes) char shared[];
+  DeviceBlock<typename Kernel::State> block(shared);
+  Kernel::run(call, block);
 }
 
 // Naming this for a kernel adds the kernel to those that `preload` loads.
@@ -86,13 +77,11 @@ class Queue : public Launcher {
   }
 
   template <class Kernel>
-  void launch(const LaunchShape& shape, const typename Kernel::Parameters& parameters) const {
-    static_assert(sizeof parameters <= 4096, "CUDA's limit on parameters");
+  void launch(const LaunchShape& shape, const typename Kernel::Call& call) const {
+    static_assert(sizeof call <= 4096, "CUDA's limit on parameters");
     (void)kRegistered<Kernel>;
-    start(reinterpret_cast<const void*>(run_kernel<Kernel>), shape, &parameters);
+    start(reinterpret_cast<const void*>(run_kernel<Kernel>), shape, &call);
   }
 };
 
-void launch_fused(const core::Job& job, Queue& queue);
-
-}  // namespace ropekit::cuda
+}  // namespace ropekit::gpu

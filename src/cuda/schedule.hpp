@@ -1,174 +1,100 @@
-// Which kernels a Job runs, and with what. `Queue` is a CUDA stream in the library, and the host in
-// the tests: it has traits(), faults() and launch<Kernel>(shape, parameters).
+// Which kernels a Job runs. `Queue` is a CUDA stream in the library, and the host in the tests: it
+// has traits(), faults(), fill_bytes() and launch<Kernel>(shape, call).
 #pragma once
 
-#include <algorithm>
-
-#include "cuda/backward_kernels.hpp"
-#include "cuda/decode_kernel.hpp"
-#include "cuda/rotate_kernel.hpp"
+#include "core/error.hpp"
+#include "cuda/families.hpp"
+#include "cuda/parameter_grad_kernel.hpp"
 #include "cuda/slot_set_kernel.hpp"
 #include "cuda/table_kernel.hpp"
 
-namespace ropekit::cuda {
+namespace ropekit::gpu {
 
-inline bool has_data(const core::Problem& problem) {
-  return problem.tokens.count > 0 &&
-         std::any_of(problem.operands, problem.operands + core::kOperandCount,
-                     [](const core::Operand& operand) { return operand.heads > 0; });
+// These return the name of the family that ran, for the tests, or null if none did.
+template <class... Families, class Queue>
+const char* launch_first_of(const core::Job& job, const Plan& plan,
+                            const core::NormBackward* backward, Queue& queue) {
+  const char* family = nullptr;
+  (((family = try_launch<Families>(job, plan, backward, queue) ? Families::kName : nullptr) !=
+    nullptr) ||
+   ...);
+  return family;
 }
 
-inline void fill(Parameters& call, const core::Job& job, const Tiling& tiling,
-                 FaultRecord* faults) {
-  call.tiling = tiling;
-  call.problem = job.problem;
-  call.faults = faults;
-  call.stages = job.stages;
-  call.frequencies = job.frequencies;
+inline const char* require_kernel(const char* family, const Plan& plan) {
+  if (family == nullptr)
+    core::fail(ROPEKIT_INTERNAL_ERROR, "no kernel allows the features ", plan.features);
+  return family;
 }
 
-template <class T, int kPacketWidth, class CallKind>
-struct Variant {
-  using Type = T;
-  using Kind = CallKind;
-  static constexpr int kWidth = kPacketWidth;
-};
-
-// Calls body(Kind) with the UsualCall that has the problem's pairing and source of angles.
-template <bool kFused, class Body>
-void with_usual_kind(const core::Problem& problem, const Body& body) {
-  using core::Source;
-  const auto with_source = [&]<bool kInterleaved>(std::bool_constant<kInterleaved>) {
-    problem.source == Source::frequencies
-        ? body(UsualCall<kFused, kInterleaved, Source::frequencies>{})
-        : body(UsualCall<kFused, kInterleaved, Source::cos_sin>{});
-  };
-  problem.window.reads_adjacent ? with_source(std::true_type{}) : with_source(std::false_type{});
-}
-
-// Calls launch(Variant) with the most special variant that is compiled and that suits the call.
-template <class T, int kWidth, bool kFused, bool kMayBeUsual, class Launch>
-void choose_kind(const Parameters& call, const Launch& launch) {
-  bool is_usual = false;
-  if constexpr (kMayBeUsual) {
-    with_usual_kind<kFused>(call.problem, [&]<class Kind>(Kind) {
-      is_usual = suits<T, Kind>(call);
-      if (is_usual) launch(Variant<T, kWidth, Kind>{});
-    });
-  }
-  if (!is_usual) launch(Variant<T, kWidth, AnyCall<kFused>>{});
-}
-
-template <bool kFused, class Launch>
-void choose_variant(const Parameters& call, int width, bool may_be_usual, const Launch& launch) {
-  core::with_data_type(call.problem.dtype, [&]<class T>(T) {
-    constexpr int kWidest = kWidestAccess / sizeof(T);
-    if (width == kWidest) {
-      if (!may_be_usual) return choose_kind<T, kWidest, kFused, false>(call, launch);
-      return choose_kind<T, kWidest, kFused, sizeof(T) <= 4>(call, launch);
-    }
-    // Half of a head of 72, 88 or 104 channels is no multiple of 16 bytes.
-    if constexpr (sizeof(T) == 2) {
-      if (width == 4) return choose_kind<T, 4, kFused, !kFused>(call, launch);
-    }
-    choose_kind<T, 1, kFused, false>(call, launch);
-  });
-}
-
-template <bool kFused, class Queue>
-void schedule_decode(const core::Job& job, const DecodePlan& plan, Queue& queue) {
-  const core::Problem& problem = job.problem;
-  DecodeParameters call;
-  call.call = plan.call;
-  call.faults = queue.faults();
-  std::ranges::copy(job.stages.caches, call.caches);
-  if (problem.source == core::Source::frequencies) {
-    std::copy_n(job.frequencies.rates, problem.window.pairs, call.rates);
-  }
-  with_usual_kind<kFused>(problem, [&]<class Kind>(Kind) {
-    core::with_data_type(problem.dtype, [&]<class T>(T) {
-      if constexpr (sizeof(T) <= 4) queue.template launch<DecodeKernel<T, Kind>>(plan.shape, call);
-    });
-  });
-}
-
-template <bool kFused, class Queue>
-void schedule_rotation(const core::Job& job, Queue& queue) {
-  if (!has_data(job.problem)) return;
-  if (const auto decode = plan_decode(job, queue.traits())) {
-    return schedule_decode<kFused>(job, *decode, queue);
-  }
-  const Plan plan = plan_rotation(job, queue.traits());
-  Parameters call;
-  fill(call, job, plan.tiling, queue.faults());
-  choose_variant<kFused>(call, plan.width, true, [&]<class V>(V) {
-    queue.template launch<RotateKernel<typename V::Type, V::kWidth, typename V::Kind>>(plan.shape,
-                                                                                       call);
-  });
-}
-
-// Replaces the job's slots by those without the repeats, which it leaves in `workspace`.
 template <class Queue>
-void schedule_distinct_slots(core::Job& job, void* workspace, Queue& queue) {
+const char* schedule_rotation(const core::Job& job, const DeviceTraits& device, Queue& queue) {
+  if (!has_work(job.problem)) return nullptr;
+  if (const std::optional<Plan> plan = plan_decode(job.problem, device)) {
+    const char* family =
+        launch_first_of<PlainDecode, FusedDecode, SegmentedDecode, ExtendedDecode, TablesPerHead>(
+            job, *plan, nullptr, queue);
+    if (family != nullptr) return family;
+  }
+  const Plan plan = plan_throughput(job.problem, device);
+  return require_kernel(launch_first_of<Plain, Shift, Fused, Extended, GeneralPlain, General>(
+                            job, plan, nullptr, queue),
+                        plan);
+}
+
+// First finds the repeats among the slots, in `workspace`.
+template <class Queue>
+const char* schedule_shift(core::Job& job, void* workspace, Queue& queue) {
   const uint32_t count = job.problem.tokens.count;
   const core::SlotSet set(static_cast<uint64_t*>(workspace), count);
   queue.fill_bytes(workspace, 0xff, core::SlotSet::words_for(count) * sizeof(uint64_t));
-  constexpr uint32_t kThreads = SlotSetKernel::kMostThreads;
+  constexpr uint32_t kThreads = SlotSetKernel::kMaxThreads;
   queue.template launch<SlotSetKernel>({{core::ceil_div(count, kThreads)}, {kThreads}},
-                                       {job.problem, job.stages, set, queue.faults()});
-  job.stages.slots = set.distinct_slots(job.problem.tokens);
+                                       {job.problem, set, queue.faults()});
+  job.problem.slots.given = set.distinct_slots(job.problem.tokens);
+  return schedule_rotation(job, queue.traits(), queue);
 }
 
 template <class Queue>
 void schedule_tables(const core::Job& job, const core::TableOutput& output, Queue& queue) {
   const core::Problem& problem = job.problem;
-  if (problem.tokens.count == 0) return;
-  TableParameters call;
-  fill(call, job, {}, queue.faults());
-  call.output = output;
-  const Dim3 block{problem.window.pairs, TableKernel::kMostThreads / problem.window.pairs};
+  if (problem.tokens.count == 0 || problem.window.pairs == 0) return;
+  const Dim3 block{problem.window.pairs, TableKernel::kMaxThreads / problem.window.pairs};
   queue.template launch<TableKernel>({{core::ceil_div(problem.tokens.count, block.y)}, block},
-                                     call);
+                                     {problem, queue.faults(), output, job.frequencies});
 }
 
 template <class Real, class Queue>
-void schedule_weight_sum(const core::Job& job, const core::NormBackward& backward, Queue& queue) {
-  using Kernel = WeightSumKernel<Real>;
-  WeightSumParameters call{.backward = backward};
-  int64_t most_weights = 0;
-  for (const uint32_t index : {core::kQ, core::kK}) {
-    const core::Operand& operand = job.problem.operands[index];
-    const bool per_head = job.stages.norms[index].weight_per_head;
-    const int64_t weights = backward.operands[index].grad_count;
-    call.operands[index] = {operand.head_size, per_head ? 1 : operand.heads, weights};
-    most_weights = std::max(most_weights, weights);
+void schedule_parameter_grads(const core::NormBackward& backward, Queue& queue) {
+  using Kernel = ParameterGradKernel<Real>;
+  int64_t elements = 0;
+  uint32_t parameters = 0;
+  for (uint32_t index = 0; index < core::kParameterCount; ++index) {
+    elements = std::max(elements, backward.parameters[index].count);
+    if (backward.parameters[index].count > 0) parameters = index + 1;
   }
-  if (most_weights == 0) return;
-  const auto blocks =
-      static_cast<uint32_t>(core::ceil_div<int64_t>(most_weights, Kernel::kColumns));
-  queue.template launch<Kernel>(
-      {{blocks, 2}, {Kernel::kColumns, Kernel::kLanes}, Kernel::kMostThreads * sizeof(Real)}, call);
+  if (elements == 0) return;
+  const auto blocks = static_cast<uint32_t>(core::ceil_div<int64_t>(elements, Kernel::kColumns));
+  queue.template launch<Kernel>({{blocks, parameters},
+                                 {Kernel::kColumns, Kernel::kLanes},
+                                 Kernel::kMaxThreads * sizeof(Real)},
+                                backward);
 }
 
 template <class Queue>
-void schedule_norm_backward(const core::Job& job, core::NormBackward backward, Queue& queue) {
-  if (has_data(job.problem)) {
-    const Plan plan = plan_norm_backward(job, backward, queue.traits());
-    backward.workspace_rows = plan.shape.grid.x * plan.shape.block.z;
-    BackwardParameters call;
-    fill(call, job, plan.tiling, queue.faults());
-    call.backward = backward;
-    const bool narrow = has_narrow_strides(backward.operands[core::kQ].input) &&
-                        has_narrow_strides(backward.operands[core::kK].input);
-    choose_variant<true>(call, plan.width, narrow, [&]<class V>(V) {
-      queue.template launch<NormBackwardKernel<typename V::Type, V::kWidth, typename V::Kind>>(
-          plan.shape, call);
-    });
+const char* schedule_norm_backward(const core::Job& job, core::NormBackward backward,
+                                   Queue& queue) {
+  const char* family = nullptr;
+  if (has_work(job.problem)) {
+    const Plan plan = plan_backward(job.problem, backward, queue.traits());
+    backward.workspace.rows =
+        plan.tiling.row_blocks_along_x.quotient(plan.shape.grid.x) * plan.shape.block.z;
+    family = require_kernel(
+        launch_first_of<FusedBackward, GeneralBackward>(job, plan, &backward, queue), plan);
   }
-  if (job.problem.dtype == ROPEKIT_FLOAT64) {
-    return schedule_weight_sum<double>(job, backward, queue);
-  }
-  schedule_weight_sum<float>(job, backward, queue);
+  job.problem.dtype == ROPEKIT_FLOAT64 ? schedule_parameter_grads<double>(backward, queue)
+                                       : schedule_parameter_grads<float>(backward, queue);
+  return family;
 }
 
-}  // namespace ropekit::cuda
+}  // namespace ropekit::gpu

@@ -2,32 +2,31 @@
 #pragma once
 
 #include "core/slot_set.hpp"
-#include "cuda/seat.hpp"
+#include "cuda/thread_work.hpp"
 
-namespace ropekit::cuda {
+namespace ropekit::gpu {
 
 struct SlotSetKernel {
-  struct Parameters {
+  struct Call {
     core::Problem problem;
-    core::Stages stages;
     core::SlotSet set;
     FaultRecord* faults;
   };
-  static constexpr uint32_t kMostThreads = 256;
-  static constexpr uint32_t kLeastBlocks = 1;
+  static constexpr uint32_t kMaxThreads = 256;
+  static constexpr uint32_t kMinBlocks = 1;
 
-  struct Registers {};
+  struct State {};
 
   template <class Block>
-  ROPEKIT_INLINE static void run(const Parameters& call, Block& block) {
-    block.last_phase([&](const Where& where, Registers&) {
+  ROPEKIT_INLINE static void run(const Call& call, Block& block) {
+    block.each_thread([&](const ThreadContext& context, State&) {
       block.wait_for_earlier_kernels();
-      const uint32_t number = where.block.x * kMostThreads + where.thread.x;
+      const uint32_t number = context.block.x * kMaxThreads + context.thread.x;
       if (number >= call.problem.tokens.count) return;
-      call.set.insert(call.problem, call.stages, number,
+      call.set.insert(call.problem, number,
                       [&](const core::Fault& fault) { call.faults->record(fault); });
     });
   }
 };
 
-}  // namespace ropekit::cuda
+}  // namespace ropekit::gpu

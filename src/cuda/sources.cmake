@@ -1,4 +1,4 @@
-target_sources(ropekit_objects PRIVATE src/cuda/decode_plan.cpp src/cuda/plan.cpp)
+target_sources(ropekit_objects PRIVATE src/cuda/access.cpp src/cuda/plan.cpp)
 if(ROPEKIT_HAS_CUDA)
   file(GLOB launches CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*.cu)
   target_sources(ropekit_objects PRIVATE src/cuda/context.cpp src/cuda/device.cpp ${launches})

@@ -5,7 +5,7 @@
 
 #include "core/error.hpp"
 
-namespace ropekit::cuda {
+namespace ropekit::gpu {
 
 inline void succeed(cudaError_t result, const char* action) {
   if (result == cudaSuccess) return;
@@ -25,4 +25,4 @@ class RelaxedCapture {
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
 
-}  // namespace ropekit::cuda
+}  // namespace ropekit::gpu

@@ -1,33 +1,36 @@
 // Rope.tables on a GPU: threadIdx.x is a pair, and threadIdx.y a token.
 #pragma once
 
-#include "core/pairs.hpp"
-#include "cuda/seat.hpp"
+#include "core/angles.hpp"
+#include "cuda/thread_work.hpp"
 
-namespace ropekit::cuda {
-
-struct TableParameters : Parameters {
-  core::TableOutput output;
-};
+namespace ropekit::gpu {
 
 struct TableKernel {
-  using Parameters = TableParameters;
-  static constexpr uint32_t kMostThreads = core::kMaxPairs;
-  static constexpr uint32_t kLeastBlocks = 1;
+  struct Call {
+    core::Problem problem;
+    FaultRecord* faults;
+    core::TableOutput output;
+    core::EncodedFrequencies<core::kMaxPairs> frequencies;
+  };
+  static constexpr uint32_t kMaxThreads = core::kMaxPairs;
+  static constexpr uint32_t kMinBlocks = 1;
 
-  struct Registers {};
+  struct State {};
 
   template <class Block>
-  ROPEKIT_INLINE static void run(const Parameters& call, Block& block) {
-    block.last_phase([&](const Where& where, Registers&) {
+  ROPEKIT_INLINE static void run(const Call& call, Block& block) {
+    block.each_thread([&](const ThreadContext& context, State&) {
       block.wait_for_earlier_kernels();
-      const uint32_t number = where.block.x * where.block_size.y + where.thread.y;
+      const uint32_t number = context.block.x * context.block_size.y + context.thread.y;
       if (number >= call.problem.tokens.count) return;
-      const core::Place place = core::find_position(
-          call.problem, number, [&](const core::Fault& fault) { call.faults->record(fault); });
-      core::write_table_entry(call.problem, call.frequencies, call.output, place, where.thread.x);
+      const core::TokenInfo info =
+          core::lookup(call.problem)
+              .locate(call.problem.tokens.at(number),
+                      [&](const core::Fault& fault) { call.faults->record(fault); });
+      core::write_table_entry(call.problem, call.frequencies, call.output, info, context.thread.x);
     });
   }
 };
 
-}  // namespace ropekit::cuda
+}  // namespace ropekit::gpu

@@ -20,7 +20,7 @@ core::Geometry make_geometry(const Settings& settings, const std::vector<int32_t
   return geometry;
 }
 
-core::Spectrum spectrum_at(const Settings& settings, int64_t seq_len) {
+core::Frequencies frequencies_at(const Settings& settings, int64_t seq_len) {
   const std::vector<double> radians = frequencies_of(settings, seq_len);
   const double gain = amplitude_of(settings, seq_len);
   const auto finite = [](double value) { return std::isfinite(value); };
@@ -28,36 +28,36 @@ core::Spectrum spectrum_at(const Settings& settings, int64_t seq_len) {
                     finite(softmax_factor(settings.scaling)),
                 "theta ", settings.theta, " with the \"", settings.scaling.name(),
                 "\" scaling overflows float64");
-  return core::make_spectrum(radians, gain);
+  return core::make_frequencies(radians, gain);
 }
 
 }  // namespace
 }  // namespace ropekit::frequencies
 
+using ropekit::core::Frequencies;
 using ropekit::core::require;
-using ropekit::core::Spectrum;
 namespace frequencies = ropekit::frequencies;
 
 ropekit_rope::ropekit_rope(frequencies::Settings given)
     : settings(complete_settings(std::move(given))),
       axes(axes_of(settings)),
       geometry(frequencies::make_geometry(settings, axes)),
-      short_context(frequencies::spectrum_at(settings, 0)),
+      short_context(frequencies::frequencies_at(settings, 0)),
       short_context_length(frequencies::short_context_length(settings.scaling)) {
   if (settings.scaling.is(ROPEKIT_SCALING_LONGROPE)) {
-    long_context = frequencies::spectrum_at(settings, INT64_MAX);
+    long_context = frequencies::frequencies_at(settings, INT64_MAX);
   }
 }
 
-const Spectrum& ropekit_rope::spectrum_for_call(int64_t seq_len,
-                                                std::optional<Spectrum>& scratch) const {
+const Frequencies& ropekit_rope::frequencies_for_call(int64_t seq_len,
+                                                      std::optional<Frequencies>& scratch) const {
   require(seq_len >= 0, "seq_len must be positive, but got ", seq_len);
   if (short_context_length == 0) return short_context;
   require(seq_len != 0, "seq_len is required: the frequencies of rope_type \"",
           settings.scaling.name(), "\" depend on the whole sequence's length");
   if (seq_len <= short_context_length) return short_context;
   if (long_context) return *long_context;
-  return scratch.emplace(frequencies::spectrum_at(settings, seq_len));
+  return scratch.emplace(frequencies::frequencies_at(settings, seq_len));
 }
 
 int64_t ropekit_rope::max_length_for_call(int64_t seq_len) const {

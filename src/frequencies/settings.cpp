@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "core/error.hpp"
-#include "core/rotation.hpp"
+#include "core/frequencies.hpp"
 
 namespace ropekit::frequencies {
 namespace {

@@ -27,6 +27,10 @@ foreach(suite IN LISTS entries)
   endif()
 endforeach()
 
+# The host runner has some 200 kernels, which would take minutes to inline and optimise.
+file(GLOB kernels CONFIGURE_DEPENDS engine/host_*.cpp)
+set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS "-DROPEKIT_INLINE=inline;-Og")
+
 # A CPU that lacks an instruction set runs the best one that it has.
 foreach(isa IN LISTS ROPEKIT_ISAS)
   add_test(NAME engine.${isa} COMMAND engine_tests --gtest_filter=-*HostRunner*:*Gpu*)

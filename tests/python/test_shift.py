@@ -75,8 +75,6 @@ def test_a_shifted_key_is_the_key_of_the_new_position_with_one_amplitude(kit, pa
 @pytest.mark.parametrize(
     ("rope", "dtype", "delta", "error", "words"),
     [
-        (ropekit.Rope.axial((4, 4)), "float32", 1, ValueError, "shift .* axes"),
-        (ropekit.Rope(8), "float8_e4m3fn", 1, TypeError, "k_cache must be .* float8_e4m3fn"),
         (ropekit.Rope(16), "float32", 1, ValueError, "k_cache .* 16, but got 8"),
         (ropekit.Rope(8), "float32", 1.5, TypeError, "delta must be an int.*float"),
         (ropekit.Rope(8), "float32", None, TypeError, "delta must be an int.*None"),

@@ -25,7 +25,7 @@ void run_graph(const ropekit_detail_graph& graph, const ropekit_tensor* operands
                ", but a graph runs on a GPU only if nvcc compiled it, and this one was not");
   }
   // The kernel may belong to the caller's copy of the CUDA runtime, so the graph starts it itself.
-  const cuda::ContextGuard context(device.index);
+  const gpu::ContextGuard context(device.index);
   if (const char* failure = graph.launch(&*loops, graph.scalars, stream.handle)) {
     core::fail(ROPEKIT_DEVICE_ERROR, "an element-wise launch failed: ", failure);
   }

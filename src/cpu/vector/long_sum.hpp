@@ -10,7 +10,7 @@ template <class Real>
 class LongSum {
  public:
   ROPEKIT_INLINE void add(Vector<Real> terms) {
-    if (core::rarely(count_++ == kRun)) {
+    if (core::unlikely(count_++ == kRun)) {
       earlier_runs_ += sum_of_lanes<Real>(run_);
       run_ = Vector<Real>{};
       count_ = 1;

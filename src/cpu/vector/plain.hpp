@@ -1,4 +1,4 @@
-// Dense heads with no norm and no cache: all that varies is settled once for a run of them.
+// Dense heads with no norm and no cache: all that varies is decided once for a run of them.
 #pragma once
 
 #include "cpu/vector/tile.hpp"
@@ -11,9 +11,9 @@ struct Run {
   uint32_t rows;
   DenseRow<T> in;
   DenseRow<T> out;
-  int64_t in_step;
+  int64_t in_step;  // in elements
   int64_t out_step;
-  uint32_t coefficient_step;
+  uint32_t rotation_step;
   bool streams = false;  // `out` may be written as StreamedRows
 
   template <class Body>
@@ -28,41 +28,41 @@ struct Run {
 // The arguments are copies, since a store to the data might otherwise be a store to them. Partial
 // vectors get a pass of their own, which leaves the main loop its registers.
 template <class T, class Real>
-[[gnu::noinline]] void turn_run(Form form, Span<Real> span, Run<T> run) {
-  const auto pass = [&](Form known, size_t begin, size_t end, uint32_t count)
+[[gnu::noinline]] void rotate_run(PairFormat format, Span<Real> span, Run<T> run) {
+  const auto pass = [&](PairFormat known, size_t begin, size_t end, uint32_t count)
                         ROPEKIT_INLINE_LAMBDA {
                           if (begin == end) return;
                           Span<Real> of_row = span;
                           run.for_rows([&](DenseRow<T> in, DenseRow<T> out) ROPEKIT_INLINE_LAMBDA {
                             for (size_t pair = begin; pair != end; pair += kLanes<Real>) {
-                              turn_vector(known, of_row, pair, count, in, out);
+                              rotate_vector(known, of_row, pair, count, in, out);
                             }
-                            of_row.by.advance(run.coefficient_step);
+                            of_row.by.advance(run.rotation_step);
                           });
                         };
   const uint32_t rest = span.pairs % kLanes<Real>;
   const size_t whole = span.pairs - rest;
-  const bool eager = sizeof(T) == 2 && form.product_dtype != ROPEKIT_NO_DTYPE;
-  form.product_dtype = !eager                              ? ROPEKIT_NO_DTYPE
-                       : std::is_same_v<T, core::BFloat16> ? ROPEKIT_BFLOAT16
-                                                           : ROPEKIT_FLOAT16;
-  if (eager || form.reads_adjacent != form.writes_adjacent) {
-    pass(form, 0, whole, kLanes<Real>);
-  } else if (form.reads_adjacent) {
+  const bool eager = sizeof(T) == 2 && format.product_dtype != ROPEKIT_NO_DTYPE;
+  format.product_dtype = !eager                                ? ROPEKIT_NO_DTYPE
+                         : std::is_same_v<T, device::BFloat16> ? ROPEKIT_BFLOAT16
+                                                               : ROPEKIT_FLOAT16;
+  if (eager || format.reads_interleaved != format.writes_interleaved) {
+    pass(format, 0, whole, kLanes<Real>);
+  } else if (format.reads_interleaved) {
     pass({true, true, ROPEKIT_NO_DTYPE}, 0, whole, kLanes<Real>);
   } else {
     pass({false, false, ROPEKIT_NO_DTYPE}, 0, whole, kLanes<Real>);
   }
-  if (rest > 0) pass(form, whole, whole + kLanes<Real>, rest);
+  if (rest > 0) pass(format, whole, whole + kLanes<Real>, rest);
 }
 
 template <class T>
-[[gnu::noinline]] void stream_run(Form form, Span<T> span, Run<T> run) {
+[[gnu::noinline]] void stream_run(PairFormat format, Span<T> span, Run<T> run) {
   run.for_rows([&](DenseRow<T> in, DenseRow<T> out) ROPEKIT_INLINE_LAMBDA {
     for (size_t pair = 0; pair != span.pairs; pair += kLanes<T>) {
-      turn_vector(form, span, pair, kLanes<T>, in, StreamedRow<T>{out.data});
+      rotate_vector(format, span, pair, kLanes<T>, in, StreamedRow<T>{out.data});
     }
-    span.by.advance(run.coefficient_step);
+    span.by.advance(run.rotation_step);
   });
   finish_streaming();
 }
@@ -82,14 +82,14 @@ template <class T>
 
 template <class T>
 void plain_run(const core::Problem& problem, const core::Operand& operand,
-               Tile<core::RealFor<T>>& tile, const Run<T>& run) {
+               Tile<device::Real<T>>& tile, const Run<T>& run) {
   uint32_t resume = operand.window_start;
-  if (tile.first().fate == core::Fate::rotate) {
-    tile.for_spans(operand.window_start, [&](const auto& span) {
+  if (tile.first().action == core::TokenAction::rotate) {
+    tile.for_spans(0, operand.window_start, [&](const auto& span) {
       if constexpr (std::is_floating_point_v<T>) {
-        if (run.streams) return stream_run(Form::of(problem), span, run);
+        if (run.streams) return stream_run(PairFormat::of(problem), span, run);
       }
-      turn_run(Form::of(problem), span, run);
+      rotate_run(PairFormat::of(problem), span, run);
     });
     resume += operand.window_width;
   }

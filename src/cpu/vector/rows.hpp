@@ -24,13 +24,13 @@ ROPEKIT_INLINE void for_other_channels(const core::Operand& operand, const Body&
 
 template <class T>
 struct DenseRow {
-  using Real = core::RealFor<T>;
+  using Real = device::Real<T>;
   T* data;
-  int64_t ahead = 0;  // in elements, to the row that is fetched while this one is worked on
+  int64_t ahead = 0;  // in bytes, to the row that is fetched while this one is worked on
 
-  ROPEKIT_INLINE static DenseRow at(const void* data, int32_t /*dtype*/, int64_t first,
-                                    int64_t /*stride*/, int64_t ahead = 0) {
-    return {static_cast<T*>(const_cast<void*>(data)) + first, ahead};
+  ROPEKIT_INLINE static DenseRow at(const char* data, int32_t /*dtype*/, int64_t /*stride*/,
+                                    int64_t ahead = 0) {
+    return {reinterpret_cast<T*>(const_cast<char*>(data)), ahead};
   }
 
   [[nodiscard]] ROPEKIT_INLINE Vector<Real> read(size_t channel, uint32_t count) const {
@@ -40,7 +40,7 @@ struct DenseRow {
     store(data + channel, count, values);
   }
   ROPEKIT_INLINE void prefetch(size_t channel, uint32_t count) const {
-    prefetch_bytes(data + channel, ahead * int64_t{sizeof(T)}, count * sizeof(T));
+    prefetch_bytes(data + channel, ahead, count * sizeof(T));
   }
 };
 
@@ -59,113 +59,114 @@ struct StreamedRow {
 template <class Arithmetic>
 struct AnyRow {
   using Real = Arithmetic;
-  void* data;
+  char* data;
   int32_t dtype;
-  int64_t first;  // in elements from `data`
-  int64_t stride;
+  int64_t stride;  // in bytes
 
-  ROPEKIT_INLINE static AnyRow at(const void* data, int32_t dtype, int64_t first, int64_t stride,
+  ROPEKIT_INLINE static AnyRow at(const char* data, int32_t dtype, int64_t stride,
                                   int64_t /*ahead*/ = 0) {
-    return {const_cast<void*>(data), dtype, first, stride};
+    return {const_cast<char*>(data), dtype, stride};
   }
 
   [[nodiscard, gnu::noinline]] Vector<Real> read(size_t channel, uint32_t count) const {
-    return core::with_data_type(dtype, [&]<class T>(T) {
-      const T* from = static_cast<const T*>(data) + index_of(channel);
-      if constexpr (std::is_same_v<core::RealFor<T>, Real>) {
-        if (stride == 1) {
-          return count == kLanes<Real> ? load(from, kLanes<Real>) : load(from, count);
+    return core::with_storage_type(dtype, [&]<class T>(T) {
+      if constexpr (std::is_same_v<device::Real<T>, Real> && sizeof(T) > 1) {
+        if (stride == sizeof(T)) {
+          return count == kLanes<Real> ? load(element<T>(channel), kLanes<Real>)
+                                       : load(element<T>(channel), count);
         }
       }
       T gathered[kLanes<Real>] = {};
-      for (uint32_t i = 0; i < count; ++i) gathered[i] = from[i * stride];
+      for (uint32_t i = 0; i < count; ++i) gathered[i] = *element<T>(channel + i);
       Real values[kLanes<Real>];
-      for (uint32_t i = 0; i < kLanes<Real>; ++i) {
-        values[i] = static_cast<Real>(core::widen(gathered[i]));
-      }
+      for (uint32_t i = 0; i < kLanes<Real>; ++i)
+        values[i] = static_cast<Real>(device::widen(gathered[i]));
       return load(values, kLanes<Real>);
     });
   }
 
   [[gnu::noinline]] void write(size_t channel, uint32_t count, Vector<Real> values) const {
-    core::with_cache_type(dtype, [&]<class T>(T) {
-      T* to = static_cast<T*>(data) + index_of(channel);
-      if constexpr (std::is_same_v<core::RealFor<T>, Real> && sizeof(T) > 1) {
-        if (stride == 1) {
+    core::with_storage_type(dtype, [&]<class T>(T) {
+      T* to = element<T>(channel);
+      if constexpr (std::is_same_v<device::Real<T>, Real> && sizeof(T) > 1) {
+        if (stride == sizeof(T)) {
           return count == kLanes<Real> ? store(to, kLanes<Real>, values) : store(to, count, values);
         }
       }
       T narrowed[kLanes<Real>];
-      for (uint32_t i = 0; i < kLanes<Real>; ++i) narrowed[i] = core::narrow<T>(values[i]);
-      if (stride == 1 && count == kLanes<Real>) {
+      for (uint32_t i = 0; i < kLanes<Real>; ++i) narrowed[i] = device::narrow<T>(values[i]);
+      if (stride == sizeof(T) && count == kLanes<Real>) {
         std::memcpy(to, narrowed, sizeof narrowed);
         return;
       }
-      for (uint32_t i = 0; i < count; ++i) to[i * stride] = narrowed[i];
+      for (uint32_t i = 0; i < count; ++i) *element<T>(channel + i) = narrowed[i];
     });
   }
 
   void prefetch(size_t /*channel*/, uint32_t /*count*/) const {}
 
-  [[nodiscard]] ROPEKIT_INLINE int64_t index_of(size_t channel) const {
-    return first + static_cast<int64_t>(channel) * stride;
+  template <class T>
+  [[nodiscard]] ROPEKIT_INLINE T* element(size_t channel) const {
+    return reinterpret_cast<T*>(data + static_cast<int64_t>(channel) * stride);
   }
 };
 
 template <class Row>
-ROPEKIT_INLINE Row row_of(const core::Heads& heads, int32_t dtype, core::Token token, uint32_t head,
+ROPEKIT_INLINE Row row_of(const core::View& view, core::Token token, uint32_t head,
                           int64_t ahead = 0) {
-  return Row::at(heads.data, dtype, heads.token.at(token) + head * heads.head, heads.channel,
-                 ahead);
+  return Row::at(view.at(token, head), view.dtype, view.channel, ahead);
+}
+
+// One with null data if the values are not given.
+template <class Row>
+ROPEKIT_INLINE Row row_of(const core::SharedValues& values, uint32_t head) {
+  return Row::at(values.data + head * values.head, values.dtype, values.channel);
 }
 
 // ---- A vector of pairs ----
 
 template <class Real>
-struct Pairs {
-  Vector<Real> p;
-  Vector<Real> q;
-};
+using Pairs = device::Pair<Vector<Real>>;
 
 template <class Real, class Row>
-ROPEKIT_INLINE Pairs<Real> read_adjacent(const Row& row, size_t channel, uint32_t count) {
-  if constexpr (std::is_same_v<Row, DenseRow<core::BFloat16>>) {
+ROPEKIT_INLINE Pairs<Real> read_interleaved(const Row& row, size_t channel, uint32_t count) {
+  if constexpr (std::is_same_v<Row, DenseRow<device::BFloat16>>) {
     // A word holds a pair, and a bfloat16 is the upper half of a float: nothing need be shuffled.
     const auto words = load_bytes<Words>(row.data + channel, count * sizeof(uint32_t));
     return {core::bit_cast<Floats>(words << 16), core::bit_cast<Floats>(words & 0xffff0000U)};
   } else {
-    const uint32_t in_first = core::least(2 * count, kLanes<Real>);
+    const uint32_t in_first = core::min(2 * count, kLanes<Real>);
     Pairs<Real> pairs{row.read(channel, in_first), {}};
-    if (2 * count > in_first) pairs.q = row.read(channel + in_first, 2 * count - in_first);
-    unzip(pairs.p, pairs.q, kEachLane<Vector<Real>>);
+    if (2 * count > in_first) pairs.y = row.read(channel + in_first, 2 * count - in_first);
+    unzip(pairs.x, pairs.y, kEachLane<Vector<Real>>);
     return pairs;
   }
 }
 
 template <class Real, class Row>
-ROPEKIT_INLINE void write_adjacent(const Row& row, size_t channel, uint32_t count,
-                                   Pairs<Real> pairs) {
-  if constexpr (std::is_same_v<Row, DenseRow<core::BFloat16>>) {
+ROPEKIT_INLINE void write_interleaved(const Row& row, size_t channel, uint32_t count,
+                                      Pairs<Real> pairs) {
+  if constexpr (std::is_same_v<Row, DenseRow<device::BFloat16>>) {
     store_bytes(row.data + channel, count * sizeof(uint32_t),
-                round_to_bfloat16(pairs.p) >> 16 | (round_to_bfloat16(pairs.q) & 0xffff0000U));
+                round_to_bfloat16(pairs.x) >> 16 | (round_to_bfloat16(pairs.y) & 0xffff0000U));
   } else {
-    const uint32_t in_first = core::least(2 * count, kLanes<Real>);
-    zip(pairs.p, pairs.q, kEachLane<Vector<Real>>);
-    row.write(channel, in_first, pairs.p);
-    if (2 * count > in_first) row.write(channel + in_first, 2 * count - in_first, pairs.q);
+    const uint32_t in_first = core::min(2 * count, kLanes<Real>);
+    zip(pairs.x, pairs.y, kEachLane<Vector<Real>>);
+    row.write(channel, in_first, pairs.x);
+    if (2 * count > in_first) row.write(channel + in_first, 2 * count - in_first, pairs.y);
   }
 }
 
 template <class Real, class Row>
-ROPEKIT_INLINE void write_split(const Row& row, size_t of_p, size_t of_q, uint32_t count,
-                                Pairs<Real> pairs) {
-  if constexpr (std::is_same_v<Row, DenseRow<core::BFloat16>>) {
-    const auto [p, q] = narrow_both_to_bfloat16(pairs.p, pairs.q, kEachLane<Floats>);
-    store_bytes(row.data + of_p, count * sizeof(uint16_t), p);
-    store_bytes(row.data + of_q, count * sizeof(uint16_t), q);
+ROPEKIT_INLINE void write_half(const Row& row, size_t of_x, size_t of_y, uint32_t count,
+                               Pairs<Real> pairs) {
+  if constexpr (std::is_same_v<Row, DenseRow<device::BFloat16>>) {
+    const auto [x, y] = narrow_both_to_bfloat16(pairs.x, pairs.y, kEachLane<Floats>);
+    store_bytes(row.data + of_x, count * sizeof(uint16_t), x);
+    store_bytes(row.data + of_y, count * sizeof(uint16_t), y);
   } else {
-    row.write(of_p, count, pairs.p);
-    row.write(of_q, count, pairs.q);
+    row.write(of_x, count, pairs.x);
+    row.write(of_y, count, pairs.y);
   }
 }
 
@@ -173,20 +174,20 @@ ROPEKIT_INLINE void write_split(const Row& row, size_t of_p, size_t of_q, uint32
 
 // Copies the channels of a head that `whole` or the window leaves unchanged. It copies bits, so
 // that a NaN keeps its payload.
-[[gnu::noinline]] inline void copy_unchanged(const core::Operand& operand, int32_t dtype,
-                                             core::Token token, uint32_t head, bool whole) {
-  if (operand.in_place || operand.out.data == nullptr) return;
-  core::with_data_type(dtype, [&]<class T>(T) {
-    const T* in = operand.in.row<T>(token, head);
-    T* out = operand.out.row<T>(token, head);
+[[gnu::noinline]] inline void copy_unchanged(const core::Operand& operand, core::Token token,
+                                             uint32_t head, bool whole) {
+  const core::View& result = operand.outputs[core::kResult].rows;
+  if (operand.in_place || result.data == nullptr) return;
+  core::with_data_type(result.dtype, [&]<class T>(T) {
+    const char* in = operand.in.at(token, head);
+    char* out = result.at(token, head);
     const auto copy = [&](uint32_t begin, uint32_t end) {
-      if (begin < end && operand.in.channel == 1 && operand.out.channel == 1) {
-        std::memcpy(out + begin, in + begin, (end - begin) * sizeof(T));
+      if (begin < end && operand.in.channel == sizeof(T) && result.channel == sizeof(T)) {
+        std::memcpy(out + begin * sizeof(T), in + begin * sizeof(T), (end - begin) * sizeof(T));
         return;
       }
       for (uint32_t channel = begin; channel < end; ++channel) {
-        std::memcpy(out + channel * operand.out.channel, in + channel * operand.in.channel,
-                    sizeof(T));
+        std::memcpy(out + channel * result.channel, in + channel * operand.in.channel, sizeof(T));
       }
     };
     copy(0, operand.window_start);

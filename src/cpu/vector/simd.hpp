@@ -4,7 +4,7 @@
 
 #include <utility>
 
-#include "core/numbers.hpp"
+#include "core/dtypes.hpp"
 
 #if defined(__AVX2__)
 #include <immintrin.h>
@@ -41,7 +41,7 @@ using Halves = VectorOf<uint16_t, kLanes<float>>::type;
 
 template <class T>
 ROPEKIT_INLINE Floats widen_halves(Halves halves) {
-  constexpr bool kBrain = std::is_same_v<T, core::BFloat16>;
+  constexpr bool kBrain = std::is_same_v<T, device::BFloat16>;
 #if defined(__AVX512F__)
   const auto bits = core::bit_cast<__m256i>(halves);
   return kBrain ? core::bit_cast<Floats>(
@@ -58,7 +58,7 @@ ROPEKIT_INLINE Floats widen_halves(Halves halves) {
 #else
   if (kBrain) return core::bit_cast<Floats>(__builtin_convertvector(halves, Words) << 16);
   Floats wide{};
-  for (uint32_t i = 0; i < kLanes<float>; ++i) wide[i] = core::widen(static_cast<T>(halves[i]));
+  for (uint32_t i = 0; i < kLanes<float>; ++i) wide[i] = device::widen(static_cast<T>(halves[i]));
   return wide;
 #endif
 }
@@ -68,7 +68,11 @@ ROPEKIT_INLINE Floats widen_halves(Halves halves) {
 ROPEKIT_INLINE Words round_to_bfloat16(Floats values) {
   const auto bits = core::bit_cast<Words>(values);
   // NOLINTNEXTLINE(misc-redundant-expression)
-  const Words down = values == values ? bits + 0x7fffU : Words{} + 0x7fff0000U;
+  const auto is_number = values == values;
+  const Words nan = Words{} + 0x7fff0000U;
+#if defined(__AVX2__)
+  const Words down = is_number ? bits + 0x7fffU : nan;
+#endif
 #if defined(__AVX512F__)
   const auto ties_down = core::bit_cast<__m512i>(down);
   const __mmask16 odd =
@@ -79,13 +83,13 @@ ROPEKIT_INLINE Words round_to_bfloat16(Floats values) {
   const auto odd = core::bit_cast<__m256i>(bits & 0x10000U);
   return down - core::bit_cast<Words>(_mm256_cmpgt_epi32(odd, _mm256_setzero_si256()));
 #else
-  return down + ((bits >> 16) & 1U);
+  return is_number ? device::detail::add_rounding<16>(bits) : nan;
 #endif
 }
 
 template <class T>
 ROPEKIT_INLINE Halves narrow_to_halves(Floats values) {
-  if constexpr (std::is_same_v<T, core::BFloat16>) {
+  if constexpr (std::is_same_v<T, device::BFloat16>) {
     const Words words = round_to_bfloat16(values) >> 16;
 #if defined(__AVX2__) && !defined(__AVX512F__)
     const auto both = core::bit_cast<__m256i>(words);
@@ -102,7 +106,7 @@ ROPEKIT_INLINE Halves narrow_to_halves(Floats values) {
 #else
     Halves halves{};
     for (uint32_t i = 0; i < kLanes<float>; ++i) {
-      halves[i] = static_cast<uint16_t>(core::narrow<T>(values[i]));
+      halves[i] = static_cast<uint16_t>(device::narrow<T>(values[i]));
     }
     return halves;
 #endif
@@ -132,13 +136,13 @@ ROPEKIT_INLINE std::pair<Halves, Halves> narrow_both_to_bfloat16(Floats a, Float
 
 // The values that a store to a 16-bit `dtype` and a load would give. Other types change nothing.
 template <class Values>
-ROPEKIT_INLINE Values settled(int32_t dtype, Values values) {
+ROPEKIT_INLINE Values round_to_dtype(int32_t dtype, Values values) {
   if constexpr (std::is_same_v<Values, Floats>) {
     if (dtype == ROPEKIT_BFLOAT16) {
       return core::bit_cast<Floats>(round_to_bfloat16(values) & 0xffff0000U);
     }
     if (dtype == ROPEKIT_FLOAT16) {
-      return widen_halves<core::Float16>(narrow_to_halves<core::Float16>(values));
+      return widen_halves<device::Float16>(narrow_to_halves<device::Float16>(values));
     }
   }
   return values;
@@ -146,7 +150,7 @@ ROPEKIT_INLINE Values settled(int32_t dtype, Values values) {
 
 // How a vector of T lies in memory.
 template <class T>
-using Stored = std::conditional_t<sizeof(T) == 2, Halves, Vector<core::RealFor<T>>>;
+using Stored = std::conditional_t<sizeof(T) == 2, Halves, Vector<device::Real<T>>>;
 
 // Moves only the first `bytes`, and zeroes the rest: the next page may be unreadable.
 template <class Raw>
@@ -214,7 +218,7 @@ ROPEKIT_INLINE void prefetch_bytes(const void* base, int64_t distance, size_t by
 
 // `count` consecutive elements, at most a vector's worth. Missing lanes are zero.
 template <class T>
-ROPEKIT_INLINE Vector<core::RealFor<T>> load(const T* from, uint32_t count) {
+ROPEKIT_INLINE Vector<device::Real<T>> load(const T* from, uint32_t count) {
   const auto raw = load_bytes<Stored<T>>(from, count * sizeof(T));
   if constexpr (sizeof(T) == 2) {
     return widen_halves<T>(raw);
@@ -224,7 +228,7 @@ ROPEKIT_INLINE Vector<core::RealFor<T>> load(const T* from, uint32_t count) {
 }
 
 template <class T>
-ROPEKIT_INLINE void store(T* to, uint32_t count, Vector<core::RealFor<T>> values) {
+ROPEKIT_INLINE void store(T* to, uint32_t count, Vector<device::Real<T>> values) {
   if constexpr (sizeof(T) == 2) {
     store_bytes(to, count * sizeof(T), narrow_to_halves<T>(values));
   } else {
@@ -235,7 +239,7 @@ ROPEKIT_INLINE void store(T* to, uint32_t count, Vector<core::RealFor<T>> values
 template <class V>
 inline constexpr auto kEachLane = std::make_index_sequence<sizeof(V) / sizeof(V{}[0])>{};
 
-// From (p0 q0 p1 q1 ...) across both vectors to (p0 p1 ...) and (q0 q1 ...).
+// From (x0 y0 x1 y1 ...) across both vectors to (x0 x1 ...) and (y0 y1 ...).
 template <class V, size_t... kLane>
 ROPEKIT_INLINE void unzip(V& a, V& b, std::index_sequence<kLane...>) {
   const V even = __builtin_shufflevector(a, b, (2 * kLane)...);
@@ -249,6 +253,13 @@ ROPEKIT_INLINE void zip(V& a, V& b, std::index_sequence<kLane...>) {
   const V low = __builtin_shufflevector(a, b, (kLane / 2 + kLane % 2 * kCount)...);
   b = __builtin_shufflevector(a, b, (kCount / 2 + kLane / 2 + kLane % 2 * kCount)...);
   a = low;
+}
+
+// Zeroes the lanes from `count` on.
+template <class V>
+ROPEKIT_INLINE V first_lanes(V values, uint32_t count) {
+  for (uint32_t lane = count; lane < sizeof(V) / sizeof(values[0]); ++lane) values[lane] = 0;
+  return values;
 }
 
 // Halves the vector until one lane is left.

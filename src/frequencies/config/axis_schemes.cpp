@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "core/error.hpp"
-#include "core/rotation.hpp"
+#include "core/frequencies.hpp"
 #include "frequencies/config/scaling_dict.hpp"
 
 namespace ropekit::frequencies {

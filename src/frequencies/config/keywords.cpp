@@ -4,7 +4,7 @@
 #include <type_traits>
 
 #include "core/error.hpp"
-#include "core/rotation.hpp"
+#include "core/frequencies.hpp"
 #include "frequencies/config/description.hpp"
 
 namespace ropekit::frequencies {

@@ -1,7 +1,9 @@
 #include "engine/backends.hpp"
 
 #include "api/boundary.hpp"
-#include "core/describe.hpp"
+#include "core/validate.hpp"
+#include "cuda/backend.hpp"
+#include "cuda/schedule.hpp"
 #include "engine/host_runner.hpp"
 #include "frequencies/rope.hpp"
 #include "support/gpu.hpp"
@@ -41,6 +43,16 @@ void run_backwards(void* /*pool*/, int64_t count, void (*task)(void*, int64_t), 
   while (count > 0) task(work, --count);
 }
 
+core::AngleSource source_of(const Arguments& arguments) {
+  const ropekit_rope* rope = arguments.rope.get();
+  if (rope == nullptr) return {&arguments.tables};
+  return {nullptr, &rope->geometry, &rope->short_context,
+          rope->max_length_for_call(arguments.call.seq_len)};
+}
+
+// Every call fills such a GPU, however small it is.
+constexpr gpu::DeviceTraits kTinyGpu{.multiprocessors = 0};
+
 class Cpu : public Backend {
  public:
   [[nodiscard]] ropekit_device device() const override { return cpu_device; }
@@ -58,10 +70,10 @@ class HostRunner : public Backend {
   explicit HostRunner(PlanCounts* counts) : counts_(counts) {}
   [[nodiscard]] ropekit_device device() const override { return cuda_device(); }
 
-  // A GPU with one multiprocessor takes even a small case for a large call.
   Outcome run(Arguments arguments, Memory& memory, uint64_t seed) override {
     arguments.bind(memory.at(0), nullptr);
-    HostQueue queue({.multiprocessors = std::array{1, 1, 3, 132}[seed / 4 % 4],
+    HostQueue queue({.multiprocessors = std::array{kTinyGpu.multiprocessors,
+                                                   kTinyGpu.multiprocessors, 3, 132}[seed / 4 % 4],
                      .threads_reversed = seed % 2 == 0,
                      .blocks_reversed = seed / 2 % 2 == 0});
     const Fence fence(memory);
@@ -72,54 +84,35 @@ class HostRunner : public Backend {
 
  private:
   void launch(const Arguments& arguments, HostQueue& queue) {
-    const ropekit_rope* rope = arguments.rope.get();
-    const core::Angles angles =
-        rope != nullptr ? core::Angles{nullptr, &rope->geometry, &rope->short_context,
-                                       rope->max_length_for_call(arguments.call.seq_len)}
-                        : core::Angles{&arguments.tables};
+    const core::AngleSource source = source_of(arguments);
     core::Job job;
+    const char* family = nullptr;
     if (arguments.entry == Entry::tables) {
-      const core::TableOutput output = core::describe_table_output(
-          angles, arguments.call.positions, arguments.cos_out, arguments.sin_out, job);
-      return queue.write_tables(job, output);
-    }
-    if (arguments.entry == Entry::norm_backward) {
+      const core::TableOutput output = core::validate_table_output(
+          source, arguments.call.positions, arguments.cos_out, arguments.sin_out, job);
+      gpu::schedule_tables(job, output, queue);
+    } else if (arguments.entry == Entry::norm_backward) {
       const core::NormBackward backward =
-          core::describe_norm_backward(angles, arguments.call, arguments.gradients, job);
-      if (counts(job)) {
-        count("backward", job, cuda::plan_norm_backward(job, backward, queue.traits()));
-      }
-      return queue.norm_backward(job, backward);
-    }
-    arguments.entry == Entry::shift ? core::describe_shift(angles, arguments.shift, job)
-                                    : core::describe_rotation(angles, arguments.call, job);
-    std::vector<uint64_t> own_workspace(core::SlotSet::words_for(job.problem.tokens.count));
-    if (arguments.entry == Entry::shift && cuda::has_data(job.problem)) {
+          core::validate_norm_backward(source, arguments.call, arguments.gradients, job);
+      family = gpu::schedule_norm_backward(job, backward, queue);
+    } else if (arguments.entry == Entry::shift) {
+      core::validate_shift(source, arguments.shift, job);
+      std::vector<uint64_t> own(core::SlotSet::words_for(job.problem.tokens.count));
       void* given = arguments.shift.workspace;
-      queue.find_distinct_slots(job, given != nullptr ? given : own_workspace.data());
+      if (gpu::has_work(job.problem))
+        family = gpu::schedule_shift(job, given != nullptr ? given : own.data(), queue);
+    } else {
+      core::validate_rotation(source, arguments.call, job);
+      family = gpu::schedule_rotation(job, queue.traits(), queue);
     }
-    const bool fused = job.problem.fused;
-    const std::string family = fused ? "fused" : "plain";
-    if (counts(job) && cuda::plan_decode(job, queue.traits())) {
-      const bool table_free = job.problem.source == core::Source::frequencies;
-      ++(*counts_)[family + (table_free ? ", decode without a table" : ", decode with a table")];
-    } else if (counts(job)) {
-      count(family, job, cuda::plan_rotation(job, queue.traits()));
+    if (counts_ == nullptr || family == nullptr) return;
+    ++(*counts_)[family];
+    for (const auto& [feature, name] : {std::pair{core::kSegments, " with segments"},
+                                        {core::kRowSums, " with row sums"},
+                                        {core::kSteps, " with steps"},
+                                        {core::kOwnRotations, " with own rotations"}}) {
+      if ((queue.planned_features() & feature) != 0) ++(*counts_)[std::string(family) + name];
     }
-    fused ? queue.rotate_fused(job) : queue.rotate_plain(job);
-  }
-
-  [[nodiscard]] bool counts(const core::Job& job) const {
-    return counts_ != nullptr && cuda::has_data(job.problem);
-  }
-
-  void count(const std::string& family, const core::Job& job, const cuda::Plan& plan) {
-    const int64_t bytes = plan.width * bytes_of(job.problem.dtype);
-    PlanCounts& counts = *counts_;
-    ++counts[family + (plan.width == 1 ? ", elements" : ", " + std::to_string(bytes) + " bytes")];
-    if (plan.tiling.unit_steps > 1) ++counts[family + ", steps along a head"];
-    if (plan.tiling.row_steps > 1) ++counts[family + ", steps across heads"];
-    if (plan.tiling.heads_per_thread > 1) ++counts[family + ", several heads per thread"];
   }
 
   PlanCounts* counts_;
@@ -130,12 +123,19 @@ class Gpu : public Backend {
  public:
   [[nodiscard]] ropekit_device device() const override { return cuda_device(); }
 
-  Outcome run(Arguments arguments, Memory& memory, uint64_t /*seed*/) override {
+  Outcome run(Arguments arguments, Memory& memory, uint64_t seed) override {
     const auto bytes = static_cast<size_t>(memory.size());
     if (bytes > capacity_) buffer_ = gpu_memory(capacity_ = 2 * bytes);
     arguments.bind(buffer_.get(), stream_.get());
     copy_bytes(buffer_.get(), memory.at(0), bytes, stream_);
-    const Outcome on_the_host = outcome_of(arguments.invoke());
+    const auto as_a_large_call = [&] {
+      core::Job job;
+      core::validate_rotation(source_of(arguments), arguments.call, job);
+      gpu::rotate(job, &kTinyGpu);
+    };
+    const bool is_planned_as_large = seed % 2 == 1 && arguments.entry == Entry::rotate;
+    const Outcome on_the_host =
+        outcome_of(is_planned_as_large ? api::guarded(as_a_large_call) : arguments.invoke());
     copy_bytes(memory.at(0), buffer_.get(), bytes, stream_);
     return on_the_host.status != ROPEKIT_OK ? on_the_host : outcome_of(ropekit_check(0), true);
   }

@@ -28,7 +28,7 @@ inline std::string complaint_about(const Case& test, Backend& backend, uint64_t 
   return expect(test).complaint(outcome, std::move(memory));
 }
 
-// How often each kind of launch plan ran.
+// How often each family of kernels ran, in all and with each feature that a plan adds.
 using PlanCounts = std::map<std::string, int64_t>;
 
 std::unique_ptr<Backend> cpu_backend();

@@ -44,8 +44,8 @@ bool set_if(bool applies, Field& field, const Value& value) {
 }
 
 bool has_data(const ropekit_tensor& tensor) { return given(tensor) && element_count(tensor) > 0; }
-bool has_tables(const Arguments& a) { return !a.rope; }
-bool has_norm(const Arguments& a) { return given(a.norm.q_weight); }
+bool has_tables(const Arguments& a) { return given(a.tables.cos) || given(a.tables.angles); }
+bool has_norm(const Arguments& a) { return a.has_norm(); }
 bool has_store(const Arguments& a) { return given(a.store.k_cache); }
 bool has_output(const Arguments& a) { return has_data(a.call.q_out); }
 
@@ -113,7 +113,7 @@ constexpr auto kRules = std::to_array<Rule>({
        return set_if(has_tables(a) && in_place, a.tables.window.pairing, 2);
      }},
     {"rounding", [](Arguments& a) { return set_if(has_tables(a) && !has_norm(a) && given(a.call.positions), a.tables.rounding, 2); }},
-    {"eager", [](Arguments& a) { return set_if(has_tables(a) && has_norm(a), a.tables.rounding, 1); }},
+    {"eager", [](Arguments& a) { return set_if(has_tables(a) && has_norm(a) && (a.norm.flags & ROPEKIT_NORM_ROUND_BETWEEN) == 0, a.tables.rounding, 1); }},
     {"sin", [](Arguments& a) { return set_if(given(a.tables.sin), a.tables.sin.dtype, 0); }},
     {"sin", [](Arguments& a) { return shrink(a.tables.sin, 0) || shrink(a.sin_out, 0); }},
     {"angles", [](Arguments& a) { return set_if(given(a.tables.cos), a.tables.angles, a.tables.cos); }},
@@ -124,8 +124,8 @@ constexpr auto kRules = std::to_array<Rule>({
      [](Arguments& a) { return given(a.call.q) && a.call.positions.ndim > 0 && shrink(a.call.positions, a.call.positions.ndim - 1, 3); }},
     {"offsets", [](Arguments& a) { return shrink(a.call.offsets, 0, 3); }},
     {"cu_seqlens", [](Arguments& a) { return set_if(given(a.call.cu_seqlens), a.call.cu_seqlens.shape[0], 0); }},
-    {"q_weight", [](Arguments& a) { return set_if(has_norm(a), a.norm.q_weight.ndim, 0); }},
-    {"k_weight", [](Arguments& a) { return set_if(given(a.norm.k_weight), a.norm.k_weight.dtype, 0); }},
+    {"q_weight", [](Arguments& a) { return set_if(given(a.norm.q_weight), a.norm.q_weight.ndim, 0); }},
+    {"k_weight", [](Arguments& a) { return set_if(given(a.norm.k_weight) && given(a.norm.q_weight), a.norm.k_weight.dtype, 0); }},
     {"over", [](Arguments& a) { return set_if(has_norm(a), a.norm.over, 9); }},
     {"over", [](Arguments& a) { return set_if(a.norm.q_weight.ndim == 2, a.norm.over, 0); }},
     {"workspace",
@@ -133,18 +133,21 @@ constexpr auto kRules = std::to_array<Rule>({
        size_t& bytes = a.shift.workspace_bytes;
        return set_if(bytes > 0, bytes, bytes - 1);
      }},
+    {"kind", [](Arguments& a) { return set_if(has_norm(a), a.norm.kind, 2); }},
+    {"norm.flags", [](Arguments& a) { return set_if(has_norm(a), a.norm.flags, 64); }},
+    {"k_bias", [](Arguments& a) { return given(a.norm.k_weight) && shrink(a.norm.k_bias, 0); }},
+    {"out_scale", [](Arguments& a) { return set_if(a.entry == Entry::rotate, a.call.q_out_scale, kNan); }},
+    {"k_scale", [](Arguments& a) { return shrink(a.store.k_scales, 0, 3); }},
+    {"heads", [](Arguments& a) { return a.tables.cos.ndim == 4 && shrink(a.tables.cos, 2) && shrink(a.tables.sin, 2); }},
     {"eps", [](Arguments& a) { return set_if(has_norm(a), a.norm.eps, -1e-6); }},
     {"weight_offset", [](Arguments& a) { return set_if(has_norm(a), a.norm.weight_offset, kNan); }},
-    {"k_scale", [](Arguments& a) { return set_if(has_store(a), a.store.k_scale, 0); }},
+    {"k_scale", [](Arguments& a) { return set_if(has_store(a) && !given(a.store.k_scales), a.store.k_scale, 0); }},
     {"v_scale", [](Arguments& a) { return set_if(given(a.store.v), a.store.v_scale, kInfinity); }},
     {"k_cache", [](Arguments& a) { return shrink(a.store.k_cache, 3); }},
     {"v_cache", [](Arguments& a) { return shrink(a.store.v_cache, 0); }},
     {"v_cache", [](Arguments& a) { return set_if(given(a.store.v), a.store.v_cache.dtype, 0); }},
     {"slots", [](Arguments& a) { return shrink(a.store.slots, 0); }},
     {"delta", [](Arguments& a) { return shrink(a.shift.deltas, 0); }},
-    {"k_cache",
-     [](Arguments& a) { return set_if(given(a.shift.k_cache), a.shift.k_cache.dtype, ROPEKIT_FLOAT8_E4M3); },
-     ROPEKIT_INVALID_TYPE},
     {"q_weight_grad", [](Arguments& a) { return shrink(a.gradients.q_weight_grad, 0); }},
     {"workspace",
      [](Arguments& a) {

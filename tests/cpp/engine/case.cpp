@@ -20,6 +20,14 @@ std::vector<std::pair<const char*, ropekit_tensor*>> Arguments::tensors() {
       {"k_weight", &norm.k_weight},
       {"k_cache", &store.k_cache},
       {"slots", &store.slots},
+      {"q_bias", &norm.q_bias},
+      {"k_bias", &norm.k_bias},
+      {"q_bias_grad", &gradients.q_bias_grad},
+      {"k_bias_grad", &gradients.k_bias_grad},
+      {"q's out_scale", &call.q_out_scales},
+      {"k's out_scale", &call.k_out_scales},
+      {"k_scale", &store.k_scales},
+      {"v_scale", &store.v_scales},
       {"v", &store.v},
       {"v_cache", &store.v_cache},
       {"k_cache", &shift.k_cache},
@@ -44,7 +52,7 @@ void Arguments::bind(void* base, void* stream) {
   for (const auto& [name, tensor] : tensors()) relocate(tensor->data);
   relocate(gradients.workspace);
   relocate(shift.workspace);
-  call.norm = given(norm.q_weight) ? &norm : nullptr;
+  call.norm = has_norm() ? &norm : nullptr;
   call.store = given(store.k_cache) ? &store : nullptr;
   call.stream = shift.stream = stream;
 }
@@ -88,8 +96,9 @@ std::ostream& operator<<(std::ostream& out, const Case& test) {
       << arguments.tables.grid_width << ", axes " << test.axes.size() << ", amplitude "
       << test.amplitude << "\n  scales " << arguments.store.k_scale << " and "
       << arguments.store.v_scale << ", eps " << arguments.norm.eps << ", weight_offset "
-      << arguments.norm.weight_offset << ", over " << arguments.norm.over << ", seq_len "
-      << call.seq_len << '\n';
+      << arguments.norm.weight_offset << ", kind " << arguments.norm.kind << ", norm flags "
+      << arguments.norm.flags << ", out scales " << call.q_out_scale << " and " << call.k_out_scale
+      << ", over " << arguments.norm.over << ", seq_len " << call.seq_len << '\n';
   for (const auto& [name, tensor] : arguments.tensors()) {
     out << "  " << name << ": " << kTypes.at(tensor->dtype) << " at " << offset_of(*tensor);
     for (int dim = 0; dim < std::min(tensor->ndim, ROPEKIT_MAX_DIMS); ++dim) {

@@ -34,13 +34,16 @@ struct Arguments {
   std::shared_ptr<ropekit_rope> rope;  // null: the angles come from `tables`
   ropekit_tables tables{.struct_size = sizeof(ropekit_tables)};
   ropekit_call call{.struct_size = sizeof(ropekit_call)};
-  ropekit_norm norm{.struct_size = sizeof(ropekit_norm)};     // used if it has q_weight
+  ropekit_norm norm{.struct_size = sizeof(ropekit_norm)};     // used if has_norm()
   ropekit_store store{.struct_size = sizeof(ropekit_store)};  // used if it has k_cache
   ropekit_shift shift{.struct_size = sizeof(ropekit_shift)};
   ropekit_gradients gradients{.struct_size = sizeof(ropekit_gradients)};
   ropekit_tensor cos_out{};  // Entry::tables fills these from call.positions
   ropekit_tensor sin_out{};
 
+  [[nodiscard]] bool has_norm() const {
+    return given(norm.q_weight) || given(norm.k_weight) || norm.flags != 0;
+  }
   // Those that are given, with their names.
   std::vector<std::pair<const char*, ropekit_tensor*>> tensors();
   // Turns offsets into addresses, and points `call` to this object's norm and store.

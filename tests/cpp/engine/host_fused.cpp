@@ -1,7 +1,5 @@
+#include "cuda/launch.hpp"
 #include "engine/host_runner.hpp"
 
-namespace ropekit::test {
-
-void HostQueue::rotate_fused(const core::Job& job) { cuda::schedule_rotation<true>(job, *this); }
-
-}  // namespace ropekit::test
+ROPEKIT_INSTANTIATE(Fused, ropekit::test::HostQueue);
+ROPEKIT_INSTANTIATE(Extended, ropekit::test::HostQueue);

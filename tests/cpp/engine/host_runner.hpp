@@ -7,66 +7,63 @@
 #include <stdexcept>
 #include <type_traits>
 
-#include "cuda/schedule.hpp"
+#include "cuda/thread_work.hpp"
 
 namespace ropekit::test {
 
 // One thread's view of one stretch of a kernel between two barriers. A kernel's control flow
 // depends only on its parameters and its block, so the thread reaches that stretch by running the
-// kernel from the top and skipping all other phases. Phases with no barrier between them thus run
-// back to back, before the next thread has started on either.
+// kernel from the top and skipping the bodies of all others. Bodies with no barrier between them
+// thus run back to back, before the next thread has started on either.
 struct Stretch {
-  cuda::Where where;
-  std::byte* registers;
-  int next_along_x;  // 1 or -1: where that thread's registers lie
+  gpu::ThreadContext context;
+  std::byte* states;
+  int next_lane;  // 1 or -1: where the next thread's State lies
   int wanted;
   int barriers = 0;
-  bool ran_a_phase = false;
+  bool ran_a_body = false;
   bool waited = false;
 };
 
-template <class Registers>
+template <class State>
 class HostBlock {
  public:
   explicit HostBlock(Stretch& stretch) : stretch_(stretch) {}
 
-  [[nodiscard]] cuda::Dim3 index() const { return stretch_.where.block; }
-  [[nodiscard]] cuda::Dim3 size() const { return stretch_.where.block_size; }
-  [[nodiscard]] cuda::Dim3 grid_size() const { return stretch_.where.grid_size; }
+  [[nodiscard]] gpu::Dim3 index() const { return stretch_.context.block; }
+  [[nodiscard]] gpu::Dim3 size() const { return stretch_.context.block_size; }
+  [[nodiscard]] gpu::Dim3 grid_size() const { return stretch_.context.grid_size; }
 
-  template <class Phase>
-  void last_phase(const Phase& phase) {
+  template <class Body>
+  void each_thread(const Body& body) {
     if (stretch_.barriers != stretch_.wanted) return;
-    stretch_.ran_a_phase = true;
-    phase(stretch_.where, *reinterpret_cast<Registers*>(stretch_.registers));
+    stretch_.ran_a_body = true;
+    body(stretch_.context, *reinterpret_cast<State*>(stretch_.states));
   }
-  template <class Phase>
-  void phase(const Phase& phase) {
-    last_phase(phase);
-    barrier();
-  }
-  void barrier() const { ++stretch_.barriers; }
+  void sync() const { ++stretch_.barriers; }
 
-  // The first thread along x does the shuffles of its whole row.
+  // The first thread of each run of lanes does all of its shuffles.
   template <int kCount, class Select>
-  void add_along_x(const Select& select) {
-    barrier();
-    phase([&](const cuda::Where& where, Registers& own) {
-      const auto lanes = static_cast<int>(where.block_size.x);
-      if (lanes > 32 || !std::has_single_bit(where.block_size.x)) {
+  void sum_across_lanes(uint32_t lanes, const Select& select) {
+    sync();
+    each_thread([&](const gpu::ThreadContext& context, State& own) {
+      const gpu::Dim3 size = context.block_size;
+      if (lanes > 32 || !std::has_single_bit(lanes) || size.x * size.y % lanes != 0) {
         throw std::logic_error("a shuffle needs a power of two of lanes, within a warp");
       }
-      if (where.thread.x != 0) return;
-      const auto of = [&](int lane) { return select((&own)[lane * stretch_.next_along_x]); };
-      for (int distance = 1; distance < lanes; distance *= 2) {
-        for (int lane = 0; lane < lanes; ++lane) {
+      if ((context.thread.y * size.x + context.thread.x) % lanes != 0) return;
+      const auto of = [&](uint32_t lane) {
+        return select((&own)[static_cast<ptrdiff_t>(lane) * stretch_.next_lane]);
+      };
+      for (uint32_t distance = 1; distance < lanes; distance *= 2) {
+        for (uint32_t lane = 0; lane < lanes; ++lane) {
           if ((lane & distance) != 0) continue;
-          for (int i = 0; i < kCount; ++i) {
+          for (int i = 0; i < kCount; ++i)
             of(lane + distance)[i] = of(lane)[i] += of(lane + distance)[i];
-          }
         }
       }
     });
+    sync();
   }
 
   void wait_for_earlier_kernels() const { stretch_.waited = true; }
@@ -90,46 +87,42 @@ class HostQueue {
   explicit HostQueue(const Settings& settings)
       : settings_(settings), traits_{.multiprocessors = settings.multiprocessors} {}
 
-  [[nodiscard]] const cuda::DeviceTraits& traits() const { return traits_; }
-  cuda::FaultRecord* faults() { return &faults_; }
+  [[nodiscard]] const gpu::DeviceTraits& traits() const { return traits_; }
+  [[nodiscard]] core::Features planned_features() const { return planned_features_; }
+  gpu::FaultRecord* faults() { return &faults_; }
 
   static void fill_bytes(void* data, int value, size_t bytes) { std::memset(data, value, bytes); }
 
   template <class Kernel>
-  void launch(const cuda::LaunchShape& shape, const typename Kernel::Parameters& parameters) const {
-    using Registers = typename Kernel::Registers;
-    static_assert(sizeof parameters <= 4096, "CUDA's limit on parameters");
-    static_assert(std::is_trivially_copyable_v<Registers>);
+  void launch(const gpu::LaunchShape& shape, const typename Kernel::Call& call) {
+    using State = typename Kernel::State;
+    static_assert(sizeof call <= 4096, "CUDA's limit on parameters");
+    static_assert(std::is_trivially_copyable_v<State>);
     const auto run = [](const void* erased, Stretch& stretch) {
-      HostBlock<Registers> block(stretch);
-      Kernel::run(*static_cast<const typename Kernel::Parameters*>(erased), block);
+      HostBlock<State> block(stretch);
+      Kernel::run(*static_cast<const typename Kernel::Call*>(erased), block);
     };
-    run_grid({run, &parameters, sizeof(Registers), Kernel::kMostThreads}, shape);
+    if constexpr (requires { call.tiling; }) planned_features_ = call.problem.features;
+    run_grid({run, &call, sizeof(State), Kernel::kMaxThreads}, shape);
   }
-
-  // Each family of kernels is instantiated in a file of its own.
-  void rotate_plain(const core::Job& job);
-  void rotate_fused(const core::Job& job);
-  void find_distinct_slots(core::Job& job, void* workspace);
-  void write_tables(const core::Job& job, const core::TableOutput& output);
-  void norm_backward(const core::Job& job, const core::NormBackward& backward);
 
  private:
   struct Program {
-    void (*run)(const void* parameters, Stretch& stretch);
-    const void* parameters;
-    size_t register_bytes;
-    uint32_t most_threads;
+    void (*run)(const void* call, Stretch& stretch);
+    const void* call;
+    size_t state_bytes;
+    uint32_t max_threads;
   };
 
-  void run_grid(const Program& program, const cuda::LaunchShape& shape) const;
+  void run_grid(const Program& program, const gpu::LaunchShape& shape) const;
   // Returns whether the block waited for earlier kernels.
-  [[nodiscard]] bool run_block(const Program& program, const cuda::LaunchShape& shape,
-                               cuda::Dim3 index) const;
+  [[nodiscard]] bool run_block(const Program& program, const gpu::LaunchShape& shape,
+                               gpu::Dim3 index) const;
 
   Settings settings_;
-  cuda::DeviceTraits traits_;
-  cuda::FaultRecord faults_{};
+  gpu::DeviceTraits traits_;
+  gpu::FaultRecord faults_{};
+  core::Features planned_features_ = 0;
 };
 
 }  // namespace ropekit::test

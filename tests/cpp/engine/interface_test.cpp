@@ -35,7 +35,8 @@ class Interface : public testing::Test {
 };
 
 TEST_F(Interface, AStructSizeThatIsUnsetOrTooSmallIsRefused) {
-  for (const size_t size : {size_t{0}, sizeof call - 8, SIZE_MAX}) {
+  for (const size_t size :
+       {size_t{0}, offsetof(ropekit_call, parallel_for), sizeof call - 4, SIZE_MAX}) {
     call.struct_size = size;
     EXPECT_TRUE(refused(ropekit_rope_apply(rope.handle(), &call), "call.struct_size"));
   }

@@ -56,14 +56,27 @@ TEST(RandomCalls, SmallOnesAreRightOrRefusedOnTheHostRunner) {
   PlanCounts counts;
   const int64_t done = run_cases(*host_runner_backend(&counts), Size::small, 4000);
   if (done < 4000) return;
-  for (const char* plan :
-       {"plain, 16 bytes", "plain, 8 bytes", "plain, elements", "plain, several heads per thread",
-        "fused, 16 bytes", "fused, 8 bytes", "fused, elements", "fused, several heads per thread",
-        "fused, steps along a head", "fused, steps across heads", "backward, 16 bytes",
-        "backward, 8 bytes", "backward, elements", "backward, steps along a head",
-        "backward, steps across heads", "plain, decode with a table",
-        "plain, decode without a table", "fused, decode with a table",
-        "fused, decode without a table"}) {
+  for (const char* plan : {"PlainDecode",
+                           "FusedDecode",
+                           "SegmentedDecode with segments",
+                           "SegmentedDecode with row sums",
+                           "ExtendedDecode with segments",
+                           "ExtendedDecode with row sums",
+                           "TablesPerHead",
+                           "Plain",
+                           "Shift",
+                           "Fused",
+                           "Fused with row sums",
+                           "Extended with segments",
+                           "Extended with row sums",
+                           "GeneralPlain with segments",
+                           "GeneralPlain with own rotations",
+                           "General with steps",
+                           "General with own rotations",
+                           "FusedBackward",
+                           "GeneralBackward with segments",
+                           "GeneralBackward with steps",
+                           "GeneralBackward with own rotations"}) {
     EXPECT_GE(counts[plan], done / 200) << "too few cases reach the plan: " << plan;
   }
 }

@@ -1,22 +1,15 @@
 // Draws valid calls, and then puts faults in the indices of some.
-#include <numeric>
-
 #include "engine/case.hpp"
-#include "engine/random_tensors.hpp"
+#include "engine/random_stages.hpp"
 #include "ropekit/error.hpp"
 
 namespace ropekit::test {
 namespace {
 
-struct HeadShape {
-  int64_t count;
-  int64_t size;
-};
-
-class Generator : TensorDrawer {
+class Generator : StageDrawer {
  public:
   Generator(uint64_t seed, Size size, ropekit_device device)
-      : TensorDrawer(seed, device), size_(size) {}
+      : StageDrawer(seed, device), size_(size) {}
 
   Case generate() {
     const int64_t draw = random_.between(0, 99);
@@ -26,9 +19,15 @@ class Generator : TensorDrawer {
                                    : Entry::tables;
     const bool on_tokens = is(Entry::rotate) || is(Entry::norm_backward);
     const bool has_rope = !on_tokens || random_.percent(45);
-    is_decode_step_ = is(Entry::rotate) && random_.percent(25);
-    dtype_ = data_type();
-    const int64_t grain_bytes = is_decode_step_ ? 16 : random_.pick({16, 16, 8, 1});
+    is_usual_ = !is(Entry::tables) && random_.percent(45);
+    dtype_ =
+        is_usual_
+            ? random_.pick({ROPEKIT_BFLOAT16, ROPEKIT_BFLOAT16, ROPEKIT_FLOAT16, ROPEKIT_FLOAT32})
+            : data_type();
+    if (is(Entry::shift) && random_.percent(35))
+      dtype_ = random_.pick({ROPEKIT_FLOAT8_E4M3, ROPEKIT_FLOAT8_E5M2});
+    is_simple_ = is_usual_ && random_.percent(50);
+    const int64_t grain_bytes = is_usual_ ? 16 : random_.pick({16, 16, 8, 1});
     grain_ = std::max<int64_t>(grain_bytes / bytes_of(dtype_), 1);
     call_.layout = on_tokens ? random_.pick({ROPEKIT_BSHD, ROPEKIT_SBHD, ROPEKIT_BHSD, ROPEKIT_THD,
                                              ROPEKIT_THD, ROPEKIT_HTD, ROPEKIT_NO_LAYOUT})
@@ -36,7 +35,7 @@ class Generator : TensorDrawer {
     dims_ = Dims::of(call_.layout);
 
     draw_window(has_rope);
-    draw_counts();
+    draw_counts(has_rope);
     if (has_rope) make_rope();
     if (on_tokens) draw_call();
     if (is(Entry::shift)) draw_shift();
@@ -47,17 +46,6 @@ class Generator : TensorDrawer {
   }
 
  private:
-  [[nodiscard]] bool is(Entry entry) const { return arguments_.entry == entry; }
-
-  int32_t type_beside_data() {
-    return is_decode_step_ ? random_.pick<int32_t>({dtype_, ROPEKIT_FLOAT32}) : data_type();
-  }
-
-  [[nodiscard]] Shape token_shape(int64_t batch, int64_t length) const {
-    if (dims_.packed()) return {length};
-    return dims_.batch < dims_.step ? Shape{batch, length} : Shape{length, batch};
-  }
-
   [[nodiscard]] Shape data_shape(HeadShape heads) const {
     Shape shape(dims_.channel() + 1, heads.size);
     if (!dims_.packed()) shape[dims_.batch] = batch_;
@@ -113,15 +101,19 @@ class Generator : TensorDrawer {
     if (window_.pairing == ROPEKIT_INTERLEAVED && random_.percent(30)) {
       block_pairs = std::max<int64_t>(block_pairs - grain_ / 2, 1);
     }
-    if (is_decode_step_ && random_.percent(70)) block_pairs = random_.pick({4, 16, 64, 128});
+    if (is_usual_ && random_.percent(70)) block_pairs = random_.pick({4, 16, 64, 128});
     window_.rotary_dim = 2 * block_pairs * window_.blocks;
 
+    const bool rotates = is(Entry::shift) || is(Entry::tables) || !random_.percent(4);
+    const int64_t width = window_.rotary_dim;
+    if (!rotates) window_.rotary_dim = 0;
+
     const auto margin = [&](int chance) {
-      return random_.percent(is_decode_step_ ? 8 : chance) ? grains(1, random_.percent(8) ? 150 : 5)
-                                                           : 0;
+      if (is_usual_ && random_.percent(6)) return width * random_.pick({1, 3});
+      return sometimes(chance) ? grains(1, random_.percent(8) ? 150 : 5) : 0;
     };
     const int64_t before = margin(25);
-    const int64_t after = margin(30);
+    const int64_t after = margin(30) + width - window_.rotary_dim;
     const bool from_the_end = random_.percent(20);
     window_.rotary_offset = from_the_end ? -window_.rotary_dim - after : before;
     q_.size = before + window_.rotary_dim + after;
@@ -129,7 +121,7 @@ class Generator : TensorDrawer {
     v_.size = !unusually(30) ? k_.size : grains(1, random_.percent(10) ? 200 : 12);
   }
 
-  void draw_counts() {
+  void draw_counts(bool has_rope) {
     const auto heads = [&](int64_t size) {
       if (random_.percent(2)) return int64_t{0};
       const int64_t most = random_.percent(16) ? random_.pick({40, 130, 1100}) : 7;
@@ -137,6 +129,8 @@ class Generator : TensorDrawer {
     };
     q_.count = heads(q_.size);
     k_.count = heads(k_.size);
+    has_tables_per_head_ = !has_rope && random_.percent(is_simple_ ? 25 : 10);
+    if (has_tables_per_head_) k_.count = q_.count = std::min(q_.count, k_.count);
     v_.count = random_.percent(70) && v_.size <= k_.size ? k_.count : heads(v_.size);
 
     const bool large = size_ == Size::large;
@@ -148,18 +142,24 @@ class Generator : TensorDrawer {
     if (!large && random_.percent(2)) {
       (dims_.packed() || random_.percent(50) ? length_ : batch_) = 0;
     }
-    if (is_decode_step_ && batch_ > 1) length_ = 1;
+    if (is_usual_ && batch_ > 1 && random_.percent(50)) length_ = 1;
     sequences_ = batch_;
   }
 
   // ---- Angles ----
+
+  [[nodiscard]] ropekit_window given_window() const {
+    ropekit_window window = window_;
+    if (window.rotary_dim == 0) window.rotary_dim = ROPEKIT_NO_ROTATION;
+    return window;
+  }
 
   void make_rope() {
     const auto pairs = static_cast<size_t>(window_.rotary_dim / 2);
     std::vector<double>& frequencies = test_.frequencies;
     frequencies.resize(pairs);
     ropekit_rope_settings settings{
-        .struct_size = sizeof settings, .head_dim = q_.size, .window = window_};
+        .struct_size = sizeof settings, .head_dim = q_.size, .window = given_window()};
     const ropekit_scaling yarn{.struct_size = sizeof yarn,
                                .rope_type = ROPEKIT_SCALING_YARN,
                                .factor = 4,
@@ -174,16 +174,16 @@ class Generator : TensorDrawer {
       test_.max_length = is(Entry::shift) ? 0 : dynamic.max_position_embeddings;
       call_.seq_len = arguments_.shift.seq_len =
           random_.between(1, dynamic.max_position_embeddings);
-    } else if (random_.percent(40)) {
+    } else if (pairs > 0 && random_.percent(40)) {
       for (double& frequency : frequencies) frequency = random_.real(0, 1);
       settings.inv_freq = frequencies.data();
       settings.inv_freq_count = pairs;
     } else {
       settings.theta = random_.pick({100.0, 1e4, 1e6});
-      settings.scaling = random_.percent(30) ? &yarn : nullptr;
+      settings.scaling = pairs > 0 && random_.percent(30) ? &yarn : nullptr;
       test_.amplitude = settings.scaling != nullptr ? yarn.attention_factor : 1;
     }
-    if (!is(Entry::shift) && unusually(25)) {
+    if (pairs > 0 && sometimes(30)) {
       const int64_t highest = random_.between(0, 3);
       test_.axes.resize(pairs);
       for (int32_t& axis : test_.axes) axis = static_cast<int32_t>(random_.between(0, highest));
@@ -200,14 +200,22 @@ class Generator : TensorDrawer {
   // Cosines and sines are unrelated numbers, so that no identity between them can hide a mistake.
   void add_tables(int64_t rows) {
     ropekit_tables& tables = arguments_.tables;
+    tables.window = given_window();
+    if (window_.rotary_dim == 0) return;
     const bool two_tables = axis_count_ == 2;
     const bool angles = !two_tables && unusually(25);
-    const bool eager = !angles && !given(arguments_.norm.q_weight) && random_.percent(25);
+    const bool eager =
+        !angles &&
+        (arguments_.has_norm()
+             ? (arguments_.norm.flags & ROPEKIT_NORM_ROUND_BETWEEN) != 0 && random_.percent(70)
+             : random_.percent(25));
     const int32_t dtype = eager ? dtype_ : type_beside_data();
     const int64_t width = window_.rotary_dim / (two_tables ? 2 : 1) / random_.between(1, 2);
     const auto make = [&](ropekit_tensor& first, ropekit_tensor* second) {
       Shape shape{std::max<int64_t>(rows + (faulty(4) ? -2 : random_.pick({0, 0, 2})), 0), width};
-      if ((!dims_.packed() || given(call_.cu_seqlens)) && random_.percent(40)) {
+      if (has_tables_per_head_) shape.insert(shape.begin() + 1, q_.count);
+      if (has_tables_per_head_ ||
+          ((!dims_.packed() || given(call_.cu_seqlens)) && random_.percent(40))) {
         shape.insert(shape.begin(), random_.percent(75) ? sequences_ : 1);
       }
       const double most = angles ? random_.pick({4.0, 6e4}) : 1.2;
@@ -218,15 +226,11 @@ class Generator : TensorDrawer {
     if (two_tables) make(tables.second_cos, &tables.second_sin);
     if (two_tables && !given(call_.positions)) tables.grid_width = random_.between(0, 7);
     tables.rounding = eager ? ROPEKIT_ROUND_EAGER : ROPEKIT_ROUND_ONCE;
-    tables.window = window_;
     if (width == q_.size && random_.percent(50)) tables.window.rotary_dim = 0;
     if (window_.blocks == 1 && random_.percent(50)) tables.window.blocks = 0;
   }
 
   // ---- Positions ----
-
-  // A GPU launches nothing for a call with no data, and so cannot see that call's faults.
-  bool faulty(int chance) { return q_.count * batch_ * length_ > 0 && random_.percent(chance); }
 
   void add_boundaries() {
     sequences_ = random_.percent(3) ? 0 : random_.between(1, 9);
@@ -287,7 +291,7 @@ class Generator : TensorDrawer {
       return is_integer(dtype) && random_.percent(25) ? random_.between(-most, most) : 0;
     };
     int64_t rows = length_;
-    if (dims_.packed() && unusually(55)) add_boundaries();
+    if (dims_.packed() && !is_simple_ && sometimes(55)) add_boundaries();
     if (random_.percent(55)) {
       const int32_t dtype = has_rope && unusually(25)
                                 ? random_.pick({ROPEKIT_FLOAT32, ROPEKIT_FLOAT64})
@@ -297,7 +301,7 @@ class Generator : TensorDrawer {
       add_positions(dtype, least, rows);
       call_.offset -= least;
     }
-    if (unusually(30)) {
+    if (sometimes(30)) {
       const int32_t dtype = index_type();
       const int64_t least = base(dtype);
       const int64_t batch = random_.percent(70) ? batch_ : 1;
@@ -312,64 +316,6 @@ class Generator : TensorDrawer {
                                                : random_.between(1, 3);
     call_.offset += extra;
     return rows + extra;
-  }
-
-  // ---- Stages ----
-
-  void add_norm(bool has_k) {
-    ropekit_norm& norm = arguments_.norm;
-    norm.eps = random_.pick({1e-6, 0.25});
-    norm.weight_offset = random_.pick({0.0, 0.0, 1.0});
-    if (random_.percent(40)) norm.over = unusually(45) ? ROPEKIT_OVER_HEADS : ROPEKIT_OVER_HEAD;
-    const bool usually_per_head = unusually(45);
-    const auto weight = [&](HeadShape heads) {
-      const bool per_head = usually_per_head != unusually(15);
-      const bool flat = norm.over == ROPEKIT_OVER_DEFAULT || random_.percent(30);
-      const Shape shape = !per_head ? Shape{heads.size}
-                          : flat    ? Shape{heads.count * heads.size}
-                                    : Shape{heads.count, heads.size};
-      return filled(maybe_expanded(place(is_decode_step_ ? dtype_ : data_type(), shape)),
-                    0.4 - norm.weight_offset, 1.6 - norm.weight_offset);
-    };
-    norm.q_weight = weight(q_);
-    if (has_k) norm.k_weight = weight(k_);
-  }
-
-  // Distinct slots, some of them padding, in a cache of the returned [pages, page_size].
-  Shape add_slots(ropekit_tensor& slots) {
-    const int64_t page_size = random_.pick({1, 2, 3, 16});
-    const int64_t pages = (batch_ * length_ + page_size - 1) / page_size + random_.between(0, 1);
-    std::vector<double> unused(pages * page_size);
-    std::iota(unused.begin(), unused.end(), 0);
-    random_.shuffle(std::span(unused));
-    slots = place(index_type(), token_shape(batch_, length_));
-    const int padding = random_.pick({0, 25});
-    test_.memory.fill(slots, [&] {
-      const double slot = unused.back();
-      unused.pop_back();
-      return random_.percent(padding) ? random_.pick({-1.0, -far_index(slots.dtype)}) : slot;
-    });
-    if (faulty(8)) {
-      spoil_one(slots,
-                random_.pick({static_cast<double>(pages * page_size), far_index(slots.dtype)}));
-    }
-    return {pages, page_size};
-  }
-
-  void add_store() {
-    ropekit_store& store = arguments_.store;
-    const Shape pages = add_slots(store.slots);
-    const auto make = [&](ropekit_tensor& cache, double& scale, HeadShape heads) {
-      const bool converts = !is_decode_step_ || random_.percent(25);
-      const auto dtype = !converts
-                             ? dtype_
-                             : random_.pick<int32_t>({dtype_, data_type(), data_type(),
-                                                      ROPEKIT_FLOAT8_E4M3, ROPEKIT_FLOAT8_E5M2});
-      cache = place(dtype, {pages[0], pages[1], heads.count, heads.size});
-      scale = !converts ? 1 : random_.pick({1.0, 1.0, 0.37, -2.0, 0.003, 3e-5, 300.0});
-    };
-    make(store.k_cache, store.k_scale, k_);
-    if (given(store.v)) make(store.v_cache, store.v_scale, v_);
   }
 
   // ---- Calls ----
@@ -389,33 +335,38 @@ class Generator : TensorDrawer {
 
   void draw_call() {
     const bool forward = is(Entry::rotate);
-    const bool has_norm = !forward || random_.percent(35);
-    const bool has_store = forward && random_.percent(30);
+    const bool has_norm = !forward || window_.rotary_dim == 0 || random_.percent(38);
+    const bool has_store = forward && !(is_simple_ && has_tables_per_head_) && random_.percent(30);
     const bool has_k = has_store || random_.percent(75);
     const bool has_v = has_store && random_.percent(70);
     const bool fused = has_norm || has_store;
     const bool may_stay = window_.pairing != ROPEKIT_INTERLEAVED_TO_HALF;
     const bool in_place = forward && may_stay && random_.percent(45);
+    const bool converts = forward && !in_place && !is_simple_ && random_.percent(25);
 
     std::vector<HeadShape> parts{q_, k_, v_};
     parts.resize(has_v ? 3 : has_k ? 2 : 1);
     const std::vector<ropekit_tensor> inputs = place_data(parts);
-    const auto add = [&](size_t index, ropekit_tensor& in, ropekit_tensor& out) {
+    const auto add = [&](size_t index, ropekit_tensor& in, ropekit_tensor& out, double& scale,
+                         ropekit_tensor& scales) {
       const bool own_output = forward && !in_place && may_stay && random_.percent(10);
-      fill_data(in = inputs[index], fused, !in_place && !own_output);
-      if (forward && !in_place) out = own_output ? in : place(dtype_, shape_of(in));
+      fill_data(in = inputs[index], fused || converts, !in_place && !own_output);
+      if (forward && !in_place)
+        out = own_output ? in : place(converts ? output_type() : dtype_, shape_of(in));
+      if (converts && random_.percent(70)) draw_scale(scale, scales, parts[index].count);
     };
-    add(0, call_.q, call_.q_out);
-    if (has_k) add(1, call_.k, call_.k_out);
+    add(0, call_.q, call_.q_out, call_.q_out_scale, call_.q_out_scales);
+    if (has_k) add(1, call_.k, call_.k_out, call_.k_out_scale, call_.k_out_scales);
     if (has_v) fill_data(arguments_.store.v = inputs[2], true, true);
     if (has_norm) add_norm(has_k);
     if (has_store) add_store();
 
-    if (!arguments_.rope && window_.blocks == 2 && random_.percent(60)) axis_count_ = 2;
+    if (!arguments_.rope && window_.blocks == 2 && window_.rotary_dim > 0 && random_.percent(60))
+      axis_count_ = 2;
     const int64_t rows = draw_places();
     if (!arguments_.rope) add_tables(rows);
     if (!fused && random_.percent(30)) call_.flags |= ROPEKIT_ADJOINT;
-    if (!fused && given(call_.cu_seqlens) && random_.percent(25)) {
+    if (!fused && !converts && given(call_.cu_seqlens) && random_.percent(25)) {
       call_.flags |= ROPEKIT_TOKENS_END_AT_CU_SEQLENS;
     }
   }
@@ -429,14 +380,22 @@ class Generator : TensorDrawer {
       const bool in_place = window_.pairing != ROPEKIT_INTERLEAVED_TO_HALF && random_.percent(15);
       fill_data(out_grad = place(dtype_, shape_of(input)), true, !in_place);
       grad = in_place ? out_grad : place(dtype_, shape_of(input));
-      if (random_.percent(85)) weight_grad = place(data_type(), shape_of(weight));
+      if (given(weight) && random_.percent(85)) weight_grad = place(data_type(), shape_of(weight));
     };
     add(call_.q, arguments_.norm.q_weight, gradients.q_out_grad, gradients.q_grad,
         gradients.q_weight_grad);
     add(call_.k, arguments_.norm.k_weight, gradients.k_out_grad, gradients.k_grad,
         gradients.k_weight_grad);
 
-    detail::throw_if_failed(ropekit_norm_backward_workspace(&call_, &gradients.workspace_bytes));
+    const ropekit_norm& norm = arguments_.norm;
+    if (given(norm.q_bias) && random_.percent(85))
+      gradients.q_bias_grad = place(data_type(), shape_of(norm.q_bias));
+    if (given(norm.k_bias) && random_.percent(85))
+      gradients.k_bias_grad = place(data_type(), shape_of(norm.k_bias));
+
+    ropekit_call forward = call_;
+    forward.norm = &norm;
+    detail::throw_if_failed(ropekit_norm_backward_workspace(&forward, &gradients.workspace_bytes));
     gradients.workspace = place_workspace(gradients.workspace_bytes);
   }
 
@@ -485,19 +444,7 @@ class Generator : TensorDrawer {
   }
 
   Size size_;
-  Arguments& arguments_ = test_.arguments;
-  ropekit_call& call_ = arguments_.call;
-  ropekit_window& window_ = test_.window;
-
-  int32_t dtype_ = 0;
-  Dims dims_{};
-  int64_t batch_ = 0;
-  int64_t length_ = 0;
-  int64_t sequences_ = 0;
-  int64_t axis_count_ = 0;
-  HeadShape q_{};
-  HeadShape k_{};
-  HeadShape v_{};
+  bool has_tables_per_head_ = false;
 };
 
 }  // namespace

@@ -16,8 +16,10 @@ class TensorDrawer {
   }
   int32_t index_type() { return random_.pick({ROPEKIT_INT32, ROPEKIT_INT64}); }
 
-  // The draw for an option that no decode step of a real model has.
-  bool unusually(int chance) { return !is_decode_step_ && random_.percent(chance); }
+  // The draw for an option that only the general kernels have, and for one that some fast ones
+  // have.
+  bool unusually(int chance) { return !is_usual_ && random_.percent(chance); }
+  bool sometimes(int chance) { return random_.percent(is_usual_ ? chance / 2 : chance); }
 
   // Lengths, strides and addresses are multiples of one grain, so that wide accesses are common.
   // Now and then a single one is not, and that alone must narrow the accesses.
@@ -86,7 +88,8 @@ class TensorDrawer {
   Random random_;
   Case test_;
   int64_t grain_ = 1;
-  bool is_decode_step_ = false;
+  bool is_usual_ = false;   // like the call of a real model
+  bool is_simple_ = false;  // and with few options at once, as the leanest kernels need
 
  private:
   ropekit_device device_;

@@ -4,14 +4,14 @@
 #include <optional>
 #include <set>
 
-#include "engine/reference_rotation.hpp"
+#include "engine/reference_norm.hpp"
 
 namespace ropekit::test {
 namespace {
 
-class Reference : ReferenceRotation {
+class Reference : ReferenceNorm {
  public:
-  Reference(const Case& test, Expectation& expected) : ReferenceRotation(test, expected) {}
+  Reference(const Case& test, Expectation& expected) : ReferenceNorm(test, expected) {}
 
   void run() {
     const ropekit_tensor& model = is(Entry::shift)    ? arguments_.shift.slots
@@ -30,105 +30,13 @@ class Reference : ReferenceRotation {
         is(Entry::shift) ? shift(token) : is(Entry::tables) ? write_tables(token) : rotate(token);
       }
     }
-    for (size_t i = 0; i < operands_.size(); ++i) expect_weight_grad(i);
+    for (size_t i = 0; i < operands_.size(); ++i) {
+      expect_parameter_grad(operands_[i].weight_grad, parameter_grads_[i].weight);
+      expect_parameter_grad(operands_[i].bias_grad, parameter_grads_[i].bias);
+    }
   }
 
  private:
-  // ---- The norm ----
-
-  [[nodiscard]] bool has_weight_per_head(const Operand& operand) const {
-    return operand.weight.ndim == 2 || operand.weight.shape[0] != operand.in.shape[dims_.channel()];
-  }
-
-  [[nodiscard]] bool spans_heads(const Operand& operand) const {
-    const auto over = arguments_.norm.over;
-    return over == ROPEKIT_OVER_DEFAULT ? has_weight_per_head(operand) : over == ROPEKIT_OVER_HEADS;
-  }
-
-  // In row-major order.
-  [[nodiscard]] int64_t weight_number(const Operand& operand, int64_t head, int64_t channel) const {
-    return (has_weight_per_head(operand) ? head * operand.in.shape[dims_.channel()] : 0) + channel;
-  }
-
-  [[nodiscard]] double weight(const Operand& operand, int64_t head, int64_t channel) const {
-    return get(operand.weight, nth_index(operand.weight, weight_number(operand, head, channel))) +
-           arguments_.norm.weight_offset;
-  }
-
-  // For each head, the mean of term(head, channel) over the values under its root.
-  template <class Term>
-  [[nodiscard]] std::vector<double> means(const Operand& operand, const Term& term) const {
-    std::vector<double> result(operand.in.shape[dims_.head]);
-    const auto size = static_cast<double>(operand.in.shape[dims_.channel()]);
-    double overall = 0;
-    for_each_channel(operand.in, [&](int64_t head, int64_t channel) {
-      const double share = term(head, channel) / size;
-      result[head] += share;
-      overall += share / static_cast<double>(result.size());
-    });
-    if (spans_heads(operand)) std::fill(result.begin(), result.end(), overall);
-    return result;
-  }
-
-  [[nodiscard]] std::vector<double> inverse_roots(const Operand& operand,
-                                                  const std::vector<Row>& x) const {
-    std::vector<double> scales =
-        means(operand, [&](int64_t h, int64_t c) { return x[h][c].value * x[h][c].value; });
-    for (double& scale : scales) scale = 1 / std::sqrt(scale + arguments_.norm.eps);
-    return scales;
-  }
-
-  void normalise(const Operand& operand, std::vector<Row>& x) const {
-    const std::vector<double> scales = inverse_roots(operand, x);
-    for_each_channel(operand.in, [&](int64_t h, int64_t c) {
-      const double value = x[h][c].value * scales[h] * weight(operand, h, c);
-      x[h][c] = {value, unit_error() * std::abs(value) + 1e-300};
-    });
-  }
-
-  void backward(size_t number, const Token& token, const std::vector<Pair>& pairs) {
-    const Operand& operand = operands_[number];
-    std::vector<Row> x = read_heads(operand.in, token);
-    std::vector<Row> dy = read_heads(operand.out_grad, token);
-    for (Row& head : dy) head = turn(head, pairs, true);
-    const std::vector<double> scales = inverse_roots(operand, x);
-    Row& weight_grad = weight_grads_[number];
-    weight_grad.resize(element_count(operand.weight));
-    for_each_channel(operand.in, [&](int64_t h, int64_t c) {
-      const double unit = x[h][c].value *= scales[h];
-      Estimate& grad = dy[h][c];
-      grad.error += 2 * unit_error() * std::abs(grad.value);
-      Estimate& sum = weight_grad[weight_number(operand, h, c)];
-      sum = {sum.value + grad.value * unit, sum.error + grad.error * std::abs(unit)};
-      const double factor = weight(operand, h, c);
-      grad = {grad.value * factor, grad.error * std::abs(factor)};
-    });
-    const auto pulls =
-        means(operand, [&](auto h, auto c) { return dy[h][c].value * x[h][c].value; });
-    const auto slack =
-        means(operand, [&](auto h, auto c) { return dy[h][c].error * std::abs(x[h][c].value); });
-    for_each_channel(operand.in, [&](int64_t h, int64_t c) {
-      const double unit = x[h][c].value;
-      expected_.holds(operand.out, data_index(token, h, c),
-                      {scales[h] * (dy[h][c].value - unit * pulls[h]),
-                       scales[h] * (dy[h][c].error + std::abs(unit) * slack[h]) + 1e-300});
-    });
-  }
-
-  void expect_weight_grad(size_t number) {
-    const ropekit_tensor& grad = operands_[number].weight_grad;
-    if (!given(grad)) return;
-    Row& sums = weight_grads_[number];
-    sums.resize(element_count(grad));
-    auto next = sums.begin();
-    for_each_index(grad, [&](const Index& index) {
-      expected_.holds(grad, index, converted({next->value, next->error + 1e-300}, grad.dtype));
-      ++next;
-    });
-  }
-
-  // ---- The calls ----
-
   // float64 may pass through float32 on its way to a narrower type.
   [[nodiscard]] Estimate converted(Estimate estimate, int32_t dtype) const {
     if (real_ == ROPEKIT_FLOAT64 && bytes_of(dtype) < 4) {
@@ -137,40 +45,123 @@ class Reference : ReferenceRotation {
     return estimate;
   }
 
-  void cache(const ropekit_tensor& data, const std::vector<Row>& heads, const ropekit_tensor& rows,
-             double scale, const Index& slot) {
+  void expect_parameter_grad(const ropekit_tensor& grad, Row& sums) {
+    if (!given(grad)) return;
+    sums.resize(element_count(grad));
+    auto next = sums.begin();
+    for_each_index(grad, [&](const Index& index) {
+      expected_.holds(grad, index, converted({next->value, next->error + 1e-300}, grad.dtype));
+      ++next;
+    });
+  }
+
+  // Nothing for a bad one, which leaves that head of its output as it was.
+  std::optional<double> scale_of(double number, const ropekit_tensor& tensor, int64_t head) {
+    if (!given(tensor)) return number == 0 ? 1 : number;
+    const double scale = get(tensor, nth_index(tensor, element_count(tensor) == 1 ? 0 : head));
+    if (std::isfinite(scale) && scale != 0) return scale;
+    expected_.may_report(ROPEKIT_INVALID_VALUE, "scale must be finite");
+    return {};
+  }
+
+  // index_of(head, channel) gives an element of `output`. With no heads, it only checks the scales.
+  template <class IndexOf>
+  void expect_output(const ropekit_tensor& data, const Heads* heads, const ropekit_tensor& output,
+                     double number, const ropekit_tensor& scales, const IndexOf& index_of) {
     const double division_error = real_ == ROPEKIT_FLOAT64 ? 0x1p-51 : 0x1p-22;
-    for_each_channel(data, [&](int64_t h, int64_t c) {
-      const double value = heads[h][c].value / scale;
-      const double error =
-          heads[h][c].error / std::abs(scale) + (scale == 1 ? 0 : std::abs(value) * division_error);
-      expected_.holds(rows, {slot[0], slot[1], h, c}, converted({value, error}, rows.dtype));
+    for (int64_t h = 0; h < data.shape[dims_.head]; ++h) {
+      const std::optional<double> scale = scale_of(number, scales, h);
+      for (int64_t c = 0; scale && heads != nullptr && c < data.shape[dims_.channel()]; ++c) {
+        const Estimate held = is_eager() ? through_data_type((*heads)[h][c]) : (*heads)[h][c];
+        const double value = held.value / *scale;
+        const double error = held.error / std::abs(*scale) +
+                             (scale == 1 ? 0 : std::abs(value) * division_error + 1e-300);
+        expected_.holds(output, index_of(h, c), converted({value, error}, output.dtype));
+      }
+    }
+  }
+
+  // `changes(channel)` says whether a channel was normalised or rotated. The others keep their
+  // bits.
+  template <class Changes>
+  void expect_result(const Operand& operand, const ropekit_tensor& from, const Token& token,
+                     const Heads& heads, const Changes& changes) {
+    const auto index_of = [&](int64_t head, int64_t channel) {
+      return data_index(token, head, channel);
+    };
+    if (operand.out.dtype != from.dtype || (operand.scale != 0 && operand.scale != 1) ||
+        given(operand.scales)) {
+      return expect_output(from, &heads, operand.out, operand.scale, operand.scales, index_of);
+    }
+    for_each_channel(from, [&](int64_t head, int64_t channel) {
+      if (changes(channel))
+        return expected_.holds(operand.out, index_of(head, channel), heads[head][channel]);
+      expected_.copies(from, operand.out, index_of(head, channel));
+    });
+  }
+
+  void expect_transformed(const Operand& operand, const ropekit_tensor& from, const Token& token,
+                          const Heads& heads) {
+    expect_result(operand, from, token, heads, [&](int64_t channel) {
+      return is_normalised(operand, channel) || in_window(channel, from.shape[dims_.channel()]);
     });
   }
 
   void pass_through(const Token& token) {
     for (const Operand& operand : operands_) {
       const ropekit_tensor& from = is(Entry::rotate) ? operand.in : operand.out_grad;
-      for_each_channel(from, [&](int64_t head, int64_t channel) {
-        expected_.copies(from, operand.out, data_index(token, head, channel));
-      });
+      expect_result(operand, from, token, read_heads(from, token), [](int64_t) { return false; });
+    }
+    cache(token, nullptr, {});
+  }
+
+  void rotate_heads(Heads& heads, const Token& token, bool adjoint) const {
+    std::vector<Pair> pairs;
+    for (size_t head = 0; head < heads.size(); ++head) {
+      if (head == 0 || first_table(0).ndim == 4 || tables_.second_cos.ndim == 4)
+        pairs = pairs_of(token, static_cast<int64_t>(head));
+      heads[head] = rotated(heads[head], pairs, adjoint);
     }
   }
 
-  std::vector<Row> forward(const Operand& operand, const Token& token,
-                           const std::vector<Pair>& pairs) {
-    std::vector<Row> heads = read_heads(operand.in, token);
-    if (given(operand.weight)) normalise(operand, heads);
-    for (Row& head : heads) head = turn(head, pairs, (call_.flags & ROPEKIT_ADJOINT) != 0);
-    for_each_channel(operand.in, [&](int64_t head, int64_t channel) {
-      const Index index = data_index(token, head, channel);
-      if (given(operand.weight) || in_window(channel, operand.in.shape[dims_.channel()])) {
-        expected_.holds(operand.out, index, heads[head][channel]);
-      } else {
-        expected_.copies(operand.in, operand.out, index);
-      }
-    });
+  Heads forward(const Operand& operand, const Token& token) {
+    Heads heads = read_heads(operand.in, token);
+    const bool after = has_flag(ROPEKIT_NORM_AFTER);
+    if (operand.has_norm && !after) normalise(operand, heads);
+    rotate_heads(heads, token, (call_.flags & ROPEKIT_ADJOINT) != 0);
+    if (after && has_flag(ROPEKIT_NORM_ROUND_BETWEEN)) {
+      for_each_channel(operand.in, [&](int64_t h, int64_t c) {
+        if (is_normalised(operand, c)) heads[h][c] = through_data_type(heads[h][c]);
+      });
+    }
+    if (operand.has_norm && after) normalise(operand, heads);
+    expect_transformed(operand, operand.in, token, heads);
     return heads;
+  }
+
+  void backward(size_t number, const Token& token) {
+    const Operand& operand = operands_[number];
+    const bool after = has_flag(ROPEKIT_NORM_AFTER);
+    Heads x = read_heads(operand.in, token);
+    Heads grad = read_heads(operand.out_grad, token);
+    after ? rotate_heads(x, token, false) : rotate_heads(grad, token, true);
+    if (operand.has_norm) normalise_backward(operand, x, grad, parameter_grads_[number]);
+    if (after) rotate_heads(grad, token, true);
+    expect_transformed(operand, operand.out_grad, token, grad);
+  }
+
+  // With no keys, the token is not cached.
+  void cache(const Token& token, const Heads* keys, const Index& slot) {
+    const ropekit_store& store = arguments_.store;
+    const auto index_of = [&](int64_t head, int64_t channel) {
+      return Index{slot[0], slot[1], head, channel};
+    };
+    if (given(store.k_cache))
+      expect_output(call_.k, keys, store.k_cache, store.k_scale, store.k_scales, index_of);
+    if (!given(store.v)) return;
+    const Heads values = read_heads(store.v, token);
+    expect_output(store.v, keys != nullptr ? &values : nullptr, store.v_cache, store.v_scale,
+                  store.v_scales, index_of);
   }
 
   void rotate(Token token) {
@@ -186,17 +177,13 @@ class Reference : ReferenceRotation {
     }
     if (!position_is_sound(token)) return pass_through(token);
 
-    const std::vector<Pair> pairs = pairs_of(token);
     for (size_t number = 0; number < operands_.size(); ++number) {
       if (is(Entry::norm_backward)) {
-        backward(number, token, pairs);
+        backward(number, token);
         continue;
       }
-      const std::vector<Row> heads = forward(operands_[number], token, pairs);
-      if (slot && number == 1) cache(call_.k, heads, store.k_cache, store.k_scale, *slot);
-    }
-    if (slot && given(store.v)) {
-      cache(store.v, read_heads(store.v, token), store.v_cache, store.v_scale, *slot);
+      const Heads heads = forward(operands_[number], token);
+      if (number == 1) cache(token, slot ? &heads : nullptr, slot.value_or(Index{}));
     }
   }
 
@@ -215,7 +202,7 @@ class Reference : ReferenceRotation {
       const auto at = [&](int64_t channel) { return Index{(*slot)[0], (*slot)[1], head, channel}; };
       Row row(size);
       for (int64_t c = 0; c < size; ++c) row[c].value = get(keys, at(c));
-      row = turn(row, pairs, false);
+      row = rotated(row, pairs, false);
       for (int64_t c = 0; c < size; ++c) {
         if (in_window(c, size)) expected_.holds(keys, at(c), row[c]);
       }
@@ -234,7 +221,7 @@ class Reference : ReferenceRotation {
     }
   }
 
-  std::array<Row, 2> weight_grads_;
+  std::array<ParameterGrads, 2> parameter_grads_;
   std::map<double, std::set<double>> deltas_of_slot_;
   std::set<double> shifted_;
 };

@@ -34,7 +34,11 @@ class ReferenceRotation {
   }
 
   struct Operand {
-    ropekit_tensor in, out, weight, out_grad, weight_grad;
+    ropekit_tensor in, out, out_grad;
+    double scale;  // of `out`; 0 for none
+    ropekit_tensor scales;
+    bool has_norm;
+    ropekit_tensor weight, bias, weight_grad, bias_grad;
   };
 
   [[nodiscard]] bool is(Entry entry) const { return arguments_.entry == entry; }
@@ -48,10 +52,15 @@ class ReferenceRotation {
                            const ropekit_tensor& grad) {
       return given(grad) ? grad : given(out) ? out : in;
     };
-    std::vector<Operand> all{{call_.q, target(call_.q, call_.q_out, grads.q_grad),
-                              arguments_.norm.q_weight, grads.q_out_grad, grads.q_weight_grad},
-                             {call_.k, target(call_.k, call_.k_out, grads.k_grad),
-                              arguments_.norm.k_weight, grads.k_out_grad, grads.k_weight_grad}};
+    const ropekit_norm& norm = arguments_.norm;
+    std::vector<Operand> all{
+        {call_.q, target(call_.q, call_.q_out, grads.q_grad), grads.q_out_grad, call_.q_out_scale,
+         call_.q_out_scales,
+         given(norm.q_weight) || (norm.flags & ROPEKIT_NORM_Q_WITHOUT_WEIGHT) != 0, norm.q_weight,
+         norm.q_bias, grads.q_weight_grad, grads.q_bias_grad},
+        {call_.k, target(call_.k, call_.k_out, grads.k_grad), grads.k_out_grad, call_.k_out_scale,
+         call_.k_out_scales, arguments_.has_norm(), norm.k_weight, norm.k_bias, grads.k_weight_grad,
+         grads.k_bias_grad}};
     std::erase_if(all, [](const Operand& operand) { return !given(operand.in); });
     return all;
   }
@@ -122,9 +131,10 @@ class ReferenceRotation {
   void allow_any_results() {
     expected_.may_report(ROPEKIT_OUT_OF_RANGE, "");
     expected_.may_report(ROPEKIT_INVALID_VALUE, "seq_len");
+    expected_.may_report(ROPEKIT_INVALID_VALUE, "scale");
     std::vector<ropekit_tensor> written{arguments_.store.k_cache, arguments_.store.v_cache};
     for (const Operand& operand : operands_) {
-      written.insert(written.end(), {operand.out, operand.weight_grad});
+      written.insert(written.end(), {operand.out, operand.weight_grad, operand.bias_grad});
     }
     for (const ropekit_tensor& tensor : written) {
       if (!given(tensor)) continue;
@@ -174,6 +184,7 @@ class ReferenceRotation {
     const int64_t highest = given(tables_.second_cos) ? 1
                             : axes.empty()            ? 0
                                                       : *std::max_element(axes.begin(), axes.end());
+    if (!arguments_.rope && window_.rotary_dim == 0) return true;
     bool sound = true;
     for (int64_t axis = 0; axis <= highest; ++axis) {
       const double at = position(token, axis);
@@ -187,7 +198,7 @@ class ReferenceRotation {
         }
       } else {
         const ropekit_tensor& table = first_table(axis);
-        if (at >= 0 && at < static_cast<double>(table.shape[table.ndim - 2])) continue;
+        if (at >= 0 && at < static_cast<double>(table.shape[table.ndim == 2 ? 0 : 1])) continue;
         expected_.may_report(ROPEKIT_OUT_OF_RANGE, "position " + text_of(at) + " ");
       }
       sound = false;
@@ -207,13 +218,15 @@ class ReferenceRotation {
   // ---- The rotation ----
 
   [[nodiscard]] double table_entry(const ropekit_tensor& table, const Token& token, int64_t axis,
-                                   int64_t column) const {
+                                   int64_t head, int64_t column) const {
     const auto row = static_cast<int64_t>(position(token, axis));
     if (table.ndim == 2) return get(table, {row, column});
-    return get(table, {table.shape[0] == 1 ? 0 : token.sequence, row, column});
+    const int64_t sequence = table.shape[0] == 1 ? 0 : token.sequence;
+    return get(table,
+               table.ndim == 3 ? Index{sequence, row, column} : Index{sequence, row, head, column});
   }
 
-  void set_from_tables(Pair& pair, const Token& token, int64_t number) const {
+  void set_from_tables(Pair& pair, const Token& token, int64_t head, int64_t number) const {
     const bool two_tables = given(tables_.second_cos);
     const int64_t channels = window_.rotary_dim / (two_tables ? 2 : 1);
     const int64_t axis = pair.out_p / channels;
@@ -221,8 +234,8 @@ class ReferenceRotation {
     const bool per_channel = table.shape[table.ndim - 1] == channels;
     const int64_t u = per_channel ? pair.out_p % channels : number % (channels / 2);
     const int64_t v = per_channel ? pair.out_q % channels : u;
-    pair.cos_u = table_entry(table, token, axis, u);
-    pair.cos_v = table_entry(table, token, axis, v);
+    pair.cos_u = table_entry(table, token, axis, head, u);
+    pair.cos_v = table_entry(table, token, axis, head, v);
     if (given(tables_.angles)) {
       pair.sin_u = std::sin(pair.cos_u);
       pair.sin_v = std::sin(pair.cos_v);
@@ -230,8 +243,8 @@ class ReferenceRotation {
       pair.cos_v = std::cos(pair.cos_v);
     } else {
       const ropekit_tensor& sin = axis == 1 ? tables_.second_sin : tables_.sin;
-      pair.sin_u = table_entry(sin, token, axis, u);
-      pair.sin_v = table_entry(sin, token, axis, v);
+      pair.sin_u = table_entry(sin, token, axis, head, u);
+      pair.sin_v = table_entry(sin, token, axis, head, v);
     }
   }
 
@@ -247,7 +260,7 @@ class ReferenceRotation {
     if (real_ == ROPEKIT_FLOAT64) pair.error += std::abs(angle) * 0x1p-50;
   }
 
-  [[nodiscard]] std::vector<Pair> pairs_of(const Token& token) const {
+  [[nodiscard]] std::vector<Pair> pairs_of(const Token& token, int64_t head = 0) const {
     const int64_t block_pairs = window_.rotary_dim / 2 / window_.blocks;
     std::vector<Pair> pairs;
     for (int64_t number = 0; number < window_.rotary_dim / 2; ++number) {
@@ -261,30 +274,57 @@ class ReferenceRotation {
                                   .out_q = writes_half ? half + block_pairs : 2 * number + 1,
                                   .error = unit_error()});
       arguments_.rope ? set_from_frequencies(pair, token, number)
-                      : set_from_tables(pair, token, number);
+                      : set_from_tables(pair, token, head, number);
     }
     return pairs;
   }
 
   [[nodiscard]] double unit_error() const { return real_ == ROPEKIT_FLOAT64 ? 1e-12 : 1e-6; }
 
-  // x * a + y * b. With cos and sin and no norm, the bits are fixed: two rounded products and one
-  // rounded sum.
+  [[nodiscard]] bool is_eager() const { return tables_.rounding == ROPEKIT_ROUND_EAGER; }
+
+  // Rounding is monotonic, so the rounded ends bound the result. Mostly they are equal.
+  [[nodiscard]] Estimate through_data_type(Estimate estimate) const {
+    if (bytes_of(call_.q.dtype) > 2 || estimate.error == 0)
+      return {
+          round_to(bytes_of(call_.q.dtype) > 2 ? ROPEKIT_FLOAT64 : call_.q.dtype, estimate.value),
+          estimate.error};
+    const double low = round_to(call_.q.dtype, estimate.value - estimate.error);
+    const double high = round_to(call_.q.dtype, estimate.value + estimate.error);
+    return {(low + high) / 2, (high - low) / 2 + 1e-300};
+  }
+
+  // x * a + y * b. With cos and sin and exact inputs, the bits are fixed: two rounded products and
+  // one rounded sum.
   [[nodiscard]] Estimate combine(const Pair& pair, Estimate x, double a, Estimate y,
                                  double b) const {
-    if (given(tables_.cos) && !given(arguments_.norm.q_weight)) {
-      const int32_t settled = tables_.rounding == ROPEKIT_ROUND_EAGER ? call_.q.dtype : real_;
-      const auto settle = [&](double value) { return round_to(settled, round_to(real_, value)); };
-      return {settle(settle(x.value * round_to(real_, a)) + settle(y.value * round_to(real_, b)))};
+    const bool forward = !is(Entry::norm_backward);
+    if (given(tables_.cos) && forward && x.error == 0 && y.error == 0) {
+      const int32_t product_type = tables_.rounding == ROPEKIT_ROUND_EAGER ? call_.q.dtype : real_;
+      const auto rounded = [&](double value) {
+        return round_to(product_type, round_to(real_, value));
+      };
+      return {
+          rounded(rounded(x.value * round_to(real_, a)) + rounded(y.value * round_to(real_, b)))};
     }
     const double largest = std::max(
         {std::abs(pair.cos_u), std::abs(pair.sin_u), std::abs(pair.cos_v), std::abs(pair.sin_v)});
     const double size = std::sqrt(x.value * x.value + y.value * y.value) * largest;
+    if (forward && is_eager() && bytes_of(call_.q.dtype) == 2) {
+      const auto product = [&](Estimate value, double factor) {
+        return through_data_type(
+            {value.value * factor,
+             (value.error + std::abs(value.value) * 0x1p-24) * std::abs(factor)});
+      };
+      const Estimate first = product(x, a);
+      const Estimate second = product(y, b);
+      return {first.value + second.value, first.error + second.error + size * 0x1p-23};
+    }
     return {x.value * a + y.value * b,
             pair.error * size + x.error * std::abs(a) + y.error * std::abs(b) + 1e-300};
   }
 
-  [[nodiscard]] Row turn(const Row& x, const std::vector<Pair>& pairs, bool adjoint) const {
+  [[nodiscard]] Row rotated(const Row& x, const std::vector<Pair>& pairs, bool adjoint) const {
     Row y = x;
     const int64_t start = window_start(static_cast<int64_t>(x.size()));
     for (const Pair& pair : pairs) {

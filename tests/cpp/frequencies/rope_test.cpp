@@ -65,8 +65,8 @@ TEST(Rope, LongRopeKeepsItsFactorsAndComputesNothingInACall) {
   EXPECT_DOUBLE_EQ(rope.attention_factor(), std::sqrt(2.0));
   EXPECT_TRUE(rope.needs_seq_len());
 
-  std::optional<core::Spectrum> scratch;
-  EXPECT_EQ(rope.handle()->spectrum_for_call(17, scratch).radians[0], 0.25);
+  std::optional<core::Frequencies> scratch;
+  EXPECT_EQ(rope.handle()->frequencies_for_call(17, scratch).radians[0], 0.25);
   EXPECT_FALSE(scratch.has_value());
 }
 

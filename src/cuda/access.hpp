@@ -1,0 +1,35 @@
+// What the types, strides and alignment of a call's tensors allow a kernel to assume.
+#pragma once
+
+#include "core/problem.hpp"
+
+namespace ropekit::gpu {
+
+class AccessPattern {
+ public:
+  explicit AccessPattern(const core::Problem& problem);
+
+  // A further tensor that is moved in Fragments.
+  void add_data(const core::View& view);
+
+  // The widest Vec that is compiled and that every tensor allows, in elements.
+  [[nodiscard]] int width() const;
+  // kFloat32Parameters and kRareTensors, where they apply.
+  [[nodiscard]] core::Features features() const { return features_; }
+  // Whether the tables can be read in Vecs of `width` too.
+  [[nodiscard]] bool tables_allow(int width) const;
+
+ private:
+  void must_divide(int64_t elements) { lengths_ |= static_cast<uint64_t>(elements); }
+  void must_align(const void* data, int32_t dtype, int64_t strides, int64_t channel_stride);
+  void add_strides(const core::View& view);
+  void add_parameter(const core::SharedValues& values);
+  void rare_unless(bool condition) { features_ |= condition ? 0 : core::kRareTensors; }
+  [[nodiscard]] bool is_own_or_float32(int32_t dtype) const;
+
+  const core::Problem& problem_;
+  uint64_t lengths_ = 0;  // the bitwise or of all that the width must divide
+  core::Features features_ = 0;
+};
+
+}  // namespace ropekit::gpu

@@ -1,0 +1,283 @@
+// The schedule for the backward pass of a norm and a rotation. One pass over the data gives the
+// inputs' gradients, and leaves partial sums of the parameters' gradients in the workspace.
+//
+// The Job is the adjoint rotation. So its input is the result's gradient, at ThreadWork::in, and
+// the forward call's input lies at ThreadWork::out.
+#pragma once
+
+#include "cuda/faults.hpp"
+#include "cuda/group_sums.hpp"
+#include "cuda/pipeline.hpp"
+#include "cuda/rotations.hpp"
+
+namespace ropekit::gpu {
+
+template <class Path>
+struct BackwardParameters : Parameters<Path> {
+  ViewFor<Path> inputs[2];
+  core::GradWorkspace workspace;
+
+  void fill(const core::Job& job, const Plan& plan, FaultRecord* record,
+            const core::NormBackward& backward) {
+    Parameters<Path>::fill(job, plan, record);
+    for (const uint32_t index : {core::kQ, core::kK}) assign(inputs[index], backward.inputs[index]);
+    workspace = backward.workspace;
+  }
+};
+
+template <class T, int kWidth, class Path>
+struct BackwardKernel {
+  using Call = BackwardParameters<Path>;
+  static constexpr uint32_t kMaxThreads = kBackwardThreads;
+  static constexpr uint32_t kMinBlocks = Path::allows(kBias) ? 1 : kBackwardBlocks;
+
+  using Steps = Pipeline<T, kWidth, Path>;
+  using Real = typename Steps::Real;
+  using Values = typename Steps::Values;
+  enum Sum { kSquares, kDot, kGradSum };  // NormGrad's arguments
+  static constexpr int kSumCount = Path::allows(kLayerNorm) ? 3 : 2;
+
+  struct State {
+    ThreadWork work;
+    bool is_live;  // it has data, and its token is rotated
+    typename Steps::Data input;
+    typename Steps::Data result_grad;
+    Values norm_grad;  // of the norm's result
+    Values weight_grad;
+    Values bias_grad;
+    Real input_sum[1];
+    Real sums[kSumCount];
+  };
+
+  // A block that holds whole norm groups keeps the parameters' gradients in registers over all of
+  // its tokens. With kSteps a thread's channels change, so it adds them to the workspace each time.
+  template <class Block>
+  ROPEKIT_INLINE static void run(const Call& call, Block& block) {
+    block.each_thread([&](const ThreadContext& context, State& state) {
+      block.wait_for_earlier_kernels();
+      block.let_later_kernels_start();
+      check_cu_seqlens<Path>(call, context);
+      Visit<Path> visit(call.problem, call.tiling);
+      do {
+        state.work = work_of(call, context, visit);
+        flush(call, context, state, false);
+      } while (visit.next_step());
+    });
+
+    const uint32_t stride = token_block(call, block.grid_size().x) * block.size().z;
+    for (uint32_t first = token_block(call, block.index().x) * block.size().z;
+         first < call.problem.tokens.count; first += stride) {
+      Visit<Path> visit(call.problem, call.tiling);
+      do {
+        run_visit(call, block, first, visit);
+      } while (visit.next());
+    }
+    if (Path::uses(call.problem, kSteps)) return;
+    block.each_thread(
+        [&](const ThreadContext& context, State& state) { flush(call, context, state, true); });
+  }
+
+ private:
+  using Rotations = SharedRotations<T, kWidth, Path, Call>;
+
+  ROPEKIT_INLINE static uint32_t token_block(const Call& call, uint32_t along_x) {
+    return call.tiling.row_blocks_along_x.quotient(along_x);
+  }
+
+  ROPEKIT_INLINE static ThreadWork work_of(const Call& call, const ThreadContext& context,
+                                           const Visit<Path>& visit) {
+    return find_work<kWidth, Path>(call.problem, call.tiling, 1, context.thread.x,
+                                   visit.row(call.tiling, context));
+  }
+
+  template <class Block>
+  ROPEKIT_INLINE static void run_visit(const Call& call, Block& block, uint32_t first,
+                                       const Visit<Path>& visit) {
+    const auto token_of = [&](const ThreadContext& context) {
+      return call.problem.tokens.at(first + context.thread.z);
+    };
+    const auto uses = [&](core::Features any) { return Path::uses(call.problem, any); };
+    block.each_thread([&](const ThreadContext& context, State& state) {
+      if (uses(kSteps)) state.work = work_of(call, context, visit);
+      state.is_live = false;
+      if (first + context.thread.z < call.problem.tokens.count)
+        start(call, context, token_of(context), state);
+    });
+    block.sync();
+    block.each_thread([&](const ThreadContext& context, State& state) {
+      if (state.is_live) find_norm_grad(call, context, token_of(context), state);
+    });
+
+    if (uses(kLayerNorm) && visit.does(visit.kMean)) {
+      block.each_thread([&](const ThreadContext& context, State& state) {
+        if (visit.starts_pass()) state.input_sum[0] = 0;
+        const Steps pipeline(call.problem, state.work);
+        if (!state.is_live || !pipeline.normalizes()) return;
+        Values inputs;
+        norm_input(call, context, state, inputs);
+        state.input_sum[0] += pipeline.sum(inputs);
+      });
+      if (visit.ends_pass())
+        sum_over_group<1, false, Path>(call, block, kSumCount,
+                                       [](State& state) { return state.input_sum; });
+    }
+    if (visit.does(visit.kSums)) {
+      block.each_thread([&](const ThreadContext& context, State& state) {
+        add_sums(call, context, visit.starts_pass(), state);
+      });
+      if (visit.ends_pass())
+        sum_over_group<kSumCount, false, Path>(call, block, 0,
+                                               [](State& state) { return state.sums; });
+    }
+
+    // The next visit must not replace rotations that are still to be read. RowSums had a barrier.
+    if (!uses(kNormAfter | kRowSums)) block.sync();
+    if (visit.does(visit.kWrite)) {
+      block.each_thread([&](const ThreadContext& context, State& state) {
+        if (state.is_live) write_grads(call, context, token_of(context), state);
+        if (uses(kSteps)) flush(call, context, state, true);
+      });
+    }
+    if (uses(kNormAfter | kSteps)) block.sync();
+  }
+
+  ROPEKIT_INLINE static void start(const Call& call, const ThreadContext& context,
+                                   core::Token token, State& state) {
+    const ThreadWork& work = state.work;
+    state.is_live = work.heads > 0;
+    if (state.is_live) {
+      state.result_grad = Steps(call.problem, work).input(token).load();
+      state.input =
+          Steps::Address::in(call.inputs[work.operand], token, work.first_head, work.out).load();
+    }
+    const Rotations rotations(call, context);
+    if (!rotations.is_finder()) return;
+    const uint64_t frequency = rotations.load_frequency(work);
+    rotations.prefetch_other_axes(token);
+    const core::TokenInfo info = core::lookup<Path>(call.problem).locate(token);
+    rotations.find(work, info, frequency);
+    if (core::unlikely(info.action != core::TokenAction::rotate) &&
+        (context.thread.x | context.thread.y) == 0)
+      report_token<Path>(call, token);
+  }
+
+  ROPEKIT_INLINE static void find_norm_grad(const Call& call, const ThreadContext& context,
+                                            core::Token token, State& state) {
+    const Steps pipeline(call.problem, state.work);
+    const Rotations rotations(call, context);
+    if (core::unlikely(rotations.action() != core::TokenAction::rotate)) {
+      pipeline.store(core::kResult, pipeline.output(core::kResult, token), 0, rotations.action(),
+                     state.result_grad);
+      state.is_live = false;
+      return;
+    }
+    state.result_grad.unpack(state.norm_grad);
+    Rotations::forget();
+    if (state.work.rotates && !pipeline.uses(kNormAfter))
+      pipeline.rotate(state.norm_grad, rotations);
+  }
+
+  // With kNormAfter this repeats the forward rotation, which is the transpose of the Job's.
+  ROPEKIT_INLINE static void norm_input(const Call& call, const ThreadContext& context,
+                                        const State& state, Values& values) {
+    state.input.unpack(values);
+    if (!Path::uses(call.problem, kNormAfter) || !state.work.rotates) return;
+    const Rotations rotations(call, context);
+    device::rotate(values, core::output_pairing<Path>(call.problem),
+                   core::input_pairing<Path>(call.problem),
+                   [&](int pair) { return rotations(pair).transposed(); });
+  }
+
+  ROPEKIT_INLINE static Channels parameter_channels(const Steps& pipeline, const ThreadWork& work) {
+    return pipeline.parameter_channels(pipeline.uses(kNormAfter) ? work.in : work.out);
+  }
+
+  // The norm's input less its mean, and what it is multiplied by.
+  ROPEKIT_INLINE static void find_operands(const Call& call, const ThreadContext& context,
+                                           const State& state, Values& inputs, Values& gains) {
+    const Steps pipeline(call.problem, state.work);
+    typename Steps::Parameter weights;
+    pipeline.load_weights(0, parameter_channels(pipeline, state.work), weights);
+    pipeline.unpack_gains(weights, gains);
+    norm_input(call, context, state, inputs);
+    if (pipeline.uses(kLayerNorm))
+      pipeline.center(inputs, pipeline.group().mean(state.input_sum[0]));
+  }
+
+  ROPEKIT_INLINE static void add_sums(const Call& call, const ThreadContext& context, bool is_first,
+                                      State& state) {
+    ROPEKIT_UNROLL
+    for (Real& sum : state.sums) sum = is_first ? 0 : sum;
+    const Steps pipeline(call.problem, state.work);
+    if (!state.is_live || !pipeline.normalizes()) return;
+    Values inputs;
+    Values gains;
+    find_operands(call, context, state, inputs, gains);
+    Real terms[3] = {};
+    ROPEKIT_UNROLL
+    for (int i = 0; i < 2 * kWidth; ++i) {
+      const Real weighted = state.norm_grad[i] * gains[i];
+      terms[kSquares] = std::fma(inputs[i], inputs[i], terms[kSquares]);
+      terms[kDot] = std::fma(weighted, inputs[i], terms[kDot]);
+      terms[kGradSum] += weighted;
+    }
+    ROPEKIT_UNROLL
+    for (int i = 0; i < kSumCount; ++i) state.sums[i] += terms[i];
+  }
+
+  ROPEKIT_INLINE static void write_grads(const Call& call, const ThreadContext& context,
+                                         core::Token token, State& state) {
+    const Steps pipeline(call.problem, state.work);
+    Values& grads = state.norm_grad;
+    if (pipeline.normalizes()) {
+      const Real grad_sum = pipeline.uses(kLayerNorm) ? state.sums[kSumCount - 1] : 0;
+      const auto backward = device::NormGrad<Real>::of(pipeline.group(), state.sums[kSquares],
+                                                       state.sums[kDot], grad_sum);
+      Values inputs;
+      Values gains;
+      find_operands(call, context, state, inputs, gains);
+      ROPEKIT_UNROLL
+      for (int i = 0; i < 2 * kWidth; ++i) {
+        state.weight_grad[i] += backward.of_weight(inputs[i], grads[i]);
+        if (Path::allows(kBias)) state.bias_grad[i] += grads[i];
+        grads[i] = backward.of_input(inputs[i], grads[i], gains[i]);
+      }
+    }
+    if (state.work.rotates && pipeline.uses(kNormAfter))
+      pipeline.rotate(grads, Rotations(call, context));
+    pipeline.output(core::kResult, token).store(Steps::Data::pack(grads));
+  }
+
+  // Adds the thread's sums to its columns of the workspace, or else clears those. No other thread
+  // touches these columns of this row, so it needs no atomics.
+  ROPEKIT_INLINE static void flush(const Call& call, const ThreadContext& context, State& state,
+                                   bool adds) {
+    const ThreadWork& work = state.work;
+    const Steps pipeline(call.problem, work);
+    const auto flush_to = [&](int64_t offset, Values& sums) {
+      if (work.heads > 0 && pipeline.normalizes()) {
+        const core::GradWorkspace& workspace = call.workspace;
+        const uint32_t row =
+            token_block(call, context.block.x) * context.block_size.z + context.thread.z;
+        Real* head = static_cast<Real*>(workspace.data) + row * workspace.columns + offset +
+                     workspace.first_column[work.operand] +
+                     int64_t{work.first_head} * call.problem.operands[work.operand].head_size;
+        const auto columns = FragmentAddress<Real, kWidth>::in(
+            reinterpret_cast<char*>(head), sizeof(Real), parameter_channels(pipeline, work));
+        Values totals = {};
+        if (adds) {
+          columns.load().unpack(totals);
+          ROPEKIT_UNROLL
+          for (int i = 0; i < 2 * kWidth; ++i) totals[i] += sums[i];
+        }
+        columns.store(device::Fragment<Real, kWidth>::pack(totals));
+      }
+      ROPEKIT_UNROLL
+      for (Real& sum : sums) sum = 0;
+    };
+    flush_to(0, state.weight_grad);
+    if (pipeline.uses(kBias)) flush_to(call.workspace.bias_columns, state.bias_grad);
+  }
+};
+
+}  // namespace ropekit::gpu

@@ -1,0 +1,64 @@
+// The statistics of a forward kernel's norm groups: LayerNorm's mean, and then the sum of squares.
+#pragma once
+
+#include "cuda/group_sums.hpp"
+#include "cuda/pipeline.hpp"
+
+namespace ropekit::gpu {
+
+// What both forward kernels keep in each thread.
+template <class T, int kWidth, int kHeads>
+struct ForwardState {
+  ThreadWork work;
+  FragmentAddress<T, kWidth> result;
+  core::RawIndex slot;
+  device::Fragment<T, kWidth> data[kHeads];
+  device::Real<T> sums[kHeads];  // over each head's norm group
+  device::Real<T> squares[kHeads];
+
+  template <class Pipeline>
+  [[nodiscard]] ROPEKIT_INLINE auto stats(const Pipeline& pipeline, int head) const {
+    const auto group = pipeline.group();
+    return typename Pipeline::Stats{pipeline.uses(kLayerNorm) ? group.mean(sums[head]) : 0,
+                                    group.inverse_rms(squares[head])};
+  }
+};
+
+// rotations_of(context, state, head) gives that head's rotation_of, for a norm that follows them.
+template <class T, int kWidth, int kHeads, class Path, class Call, class Block, class RotationsOf>
+ROPEKIT_INLINE void sum_norm_groups(const Call& call, Block& block, const Visit<Path>& visit,
+                                    const RotationsOf& rotations_of) {
+  using Steps = Pipeline<T, kWidth, Path>;
+  const auto pass = [&](uint32_t first_slot, const auto& select, const auto& term) {
+    block.each_thread([&](const ThreadContext& context, auto& state) {
+      const Steps pipeline(call.problem, state.work);
+      ROPEKIT_UNROLL
+      for (int head = 0; head < kHeads; ++head) {
+        typename Steps::Real sum = 0;
+        if (head < state.work.heads && (!Path::allows(kSegments) || pipeline.normalizes())) {
+          typename Steps::Values values;
+          pipeline.norm_input(state.data[head], rotations_of(context, state, head), values);
+          sum = term(pipeline, values, state, head);
+        }
+        select(state)[head] = visit.starts_pass() ? sum : select(state)[head] + sum;
+      }
+    });
+    if (visit.ends_pass()) sum_over_group<kHeads, true, Path>(call, block, first_slot, select);
+  };
+
+  if (Path::uses(call.problem, kLayerNorm) && visit.does(visit.kMean)) {
+    pass(
+        call.tiling.heads_per_thread, [](auto& state) { return state.sums; },
+        [](const Steps& pipeline, auto& values, auto&, int) { return pipeline.sum(values); });
+  }
+  if (visit.does(visit.kSums)) {
+    pass(
+        0, [](auto& state) { return state.squares; },
+        [](const Steps& pipeline, auto& values, auto& state, int head) {
+          return pipeline.sum_of_squares(
+              values, pipeline.uses(kLayerNorm) ? pipeline.group().mean(state.sums[head]) : 0);
+        });
+  }
+}
+
+}  // namespace ropekit::gpu

@@ -1,0 +1,254 @@
+// What happens to one head, as seen by the thread that holds a Fragment of it:
+//
+//   load -> partial sums -> (the kernel adds them up) -> norm -> rotate -> each output
+//
+// A kernel is a schedule of these steps. It decides when to load, and where the rotations come
+// from: rotation_of(i) gives that of the thread's pair i.
+#pragma once
+
+#include "core/tokens.hpp"
+#include "cuda/fragment_io.hpp"
+
+namespace ropekit::gpu {
+
+template <class T, int kWidth, class Path>
+class Pipeline {
+ public:
+  using Real = device::Real<T>;
+  using Data = device::Fragment<T, kWidth>;
+  using Address = FragmentAddress<T, kWidth>;
+  using Values = Real[2 * kWidth];
+  using Stats = core::NormStats<Real>;
+  using Parameter =
+      PendingFragment<T, kWidth, Path::allows(kFloat32Parameters), Path::allows(kRareTensors)>;
+  using PendingScale = PendingFragment<T, 1, true, Path::allows(kRareTensors)>;
+
+  ROPEKIT_INLINE Pipeline(const ProblemFor<Path>& problem, const ThreadWork& work)
+      : problem_(problem), work_(work), operand_(problem.operands[work.operand]) {}
+
+  [[nodiscard]] ROPEKIT_INLINE bool uses(core::Features any) const {
+    return Path::uses(problem_, any);
+  }
+
+  // ---- Addresses. `head` counts from the thread's first. ----
+
+  [[nodiscard]] ROPEKIT_INLINE Address input(core::Token token) const {
+    return Address::in(operand_.in, token, work_.first_head, work_.in);
+  }
+  [[nodiscard]] ROPEKIT_INLINE Data load(const Address& input, uint32_t head) const {
+    return input.moved(int64_t{head} * operand_.in.head).load();
+  }
+  // For an output that has the data's type.
+  [[nodiscard]] ROPEKIT_INLINE Address output(core::OutputIndex index, core::Token token) const {
+    return Address::in(operand_.outputs[index].rows, token, work_.first_head, work_.out);
+  }
+
+  // ---- The norm ----
+
+  [[nodiscard]] ROPEKIT_INLINE bool normalizes() const {
+    if (!uses(kNorm)) return false;
+    const core::NormOver over = operand_.norm.over;
+    return over != core::NormOver::nothing &&
+           !(Path::allows(kSegments) && over == core::NormOver::unrotated && work_.rotates);
+  }
+
+  // With kNormAfter, the norm sees the rotated values.
+  template <class RotationOf>
+  ROPEKIT_INLINE void norm_input(const Data& data, const RotationOf& rotation_of,
+                                 Values& values) const {
+    data.unpack(values);
+    if (!uses(kNormAfter)) return;
+    if (work_.rotates) rotate(values, rotation_of);
+    if (uses(kRoundBetween) && normalizes()) round(values);
+  }
+
+  // The thread's terms of a group's sum, for LayerNorm's mean, and of its sum of squares.
+  [[nodiscard]] ROPEKIT_INLINE Real sum(const Values& values) const {
+    return device::sum(values, norm_pairing());
+  }
+  [[nodiscard]] ROPEKIT_INLINE Real sum_of_squares(Values& values, Real mean) const {
+    center(values, mean);
+    return device::sum_of_squares(values, norm_pairing());
+  }
+
+  ROPEKIT_INLINE void center(Values& values, Real mean) const {
+    if (!uses(kLayerNorm)) return;
+    const Real of_second = work_.in.has_second ? mean : 0;
+    ROPEKIT_UNROLL
+    for (int i = 0; i < 2 * kWidth; ++i) values[i] -= i < kWidth ? mean : of_second;
+  }
+
+  [[nodiscard]] ROPEKIT_INLINE device::NormGroup<Real> group() const {
+    return operand_.norm.template group<Real>();
+  }
+
+  // `channels` are those where the norm's input lies.
+  [[nodiscard]] ROPEKIT_INLINE Channels parameter_channels(Channels channels) const {
+    if (!Path::allows(kSegments) || operand_.norm.over != core::NormOver::unrotated)
+      return channels;
+    const uint32_t first = operand_.unrotated_index(channels.first);
+    return {first, operand_.unrotated_index(channels.first + channels.gap) - first,
+            channels.has_second};
+  }
+  [[nodiscard]] ROPEKIT_INLINE Channels parameter_channels() const {
+    return parameter_channels(uses(kNormAfter) ? work_.out : work_.in);
+  }
+
+  ROPEKIT_INLINE void load_weights(uint32_t head, Channels channels, Parameter& weights) const {
+    if (has_weight()) load_parameter(operand_.norm.weight, head, channels, weights);
+  }
+  ROPEKIT_INLINE void load_biases(uint32_t head, Parameter& biases) const {
+    if (has_bias()) load_parameter(operand_.norm.bias, head, parameter_channels(), biases);
+  }
+
+  ROPEKIT_INLINE void unpack_gains(const Parameter& weights, Values& gains) const {
+    has_weight() ? weights.unpack(operand_.norm.weight.dtype, gains) : fill(gains, 1);
+    ROPEKIT_UNROLL
+    for (Real& gain : gains) gain = operand_.norm.template gain<Real>(gain);
+  }
+
+  // biases_of() gives the head's loaded biases.
+  template <class BiasesOf>
+  ROPEKIT_INLINE void normalize(Values& values, Stats stats, const Values& gains,
+                                const BiasesOf& biases_of) const {
+    const auto unpack_biases = [&](Values& biases) {
+      has_bias() ? biases_of().unpack(operand_.norm.bias.dtype, biases) : fill(biases, 0);
+    };
+    core::apply_norm<Path>(problem_, values, stats, gains, unpack_biases, device::RoundTo<T>{});
+  }
+
+  // ---- The rotation ----
+
+  template <class RotationOf>
+  ROPEKIT_INLINE void rotate(Values& values, const RotationOf& rotation_of) const {
+    const device::Pairing from = core::input_pairing<Path>(problem_);
+    const device::Pairing to = core::output_pairing<Path>(problem_);
+    if (sizeof(T) == 2 && uses(kEager))
+      return device::rotate(values, from, to, rotation_of, device::RoundTo<T>{});
+    device::rotate(values, from, to, rotation_of);
+  }
+
+  // ---- Norm and rotation together ----
+
+  [[nodiscard]] ROPEKIT_INLINE bool changes(core::TokenAction action) const {
+    return action == core::TokenAction::rotate && (work_.rotates || normalizes());
+  }
+
+  // From the loaded data to the values of the outputs. normalize(values) is called if there is a
+  // norm.
+  template <class Normalize, class RotationOf>
+  ROPEKIT_INLINE void transform(const Data& data, const Normalize& normalize,
+                                const RotationOf& rotation_of, Values& values) const {
+    norm_input(data, rotation_of, values);
+    if (normalizes()) normalize(values);
+    if (work_.rotates && !uses(kNormAfter)) rotate(values, rotation_of);
+  }
+
+  // ---- The outputs ----
+
+  // Whether the output takes another type or a scale. If not, it takes the bits of a Data.
+  [[nodiscard]] ROPEKIT_INLINE bool converts(core::OutputIndex index) const {
+    return uses(index == core::kResult ? kConvertsResult : kConvertsCache);
+  }
+  [[nodiscard]] ROPEKIT_INLINE bool has(core::OutputIndex index) const {
+    return index == core::kResult ? !Path::allows(kStore) || work_.operand != core::kV
+                                  : uses(kStore) && work_.operand != core::kQ;
+  }
+  [[nodiscard]] ROPEKIT_INLINE bool in_place() const { return operand_.in_place; }
+
+  // A token that is only copied keeps each channel where it was, also under interleaved_to_half.
+  ROPEKIT_INLINE void store(core::OutputIndex index, Address output, uint32_t head,
+                            core::TokenAction action, const Data& data) const {
+    const auto& rows = operand_.outputs[index].rows;
+    if (action != core::TokenAction::rotate) {
+      const Address from = Address::in(output.first, rows.template channel_stride<T>(), work_.in);
+      const Address to = Address::in(output.first, rows.template channel_stride<T>(), work_.out);
+      output = {output.first + (from.first - to.first), from.gap, from.has_second};
+    }
+    output.moved(int64_t{head} * rows.head).store(data);
+  }
+
+  ROPEKIT_INLINE void load_scale(core::OutputIndex index, uint32_t head,
+                                 PendingScale& scale) const {
+    const core::SharedValues& scales = operand_.outputs[index].scales;
+    if (!uses(kScaleTensors) || scales.data == nullptr) return;
+    scale.load(scales.data + (work_.first_head + head) * scales.head, scales.dtype, 0,
+               {0, 0, false});
+  }
+
+  // Stores values / scale in the output's own type, if `is_wanted`. A bad scale stores nothing.
+  ROPEKIT_INLINE void convert_and_store(core::OutputIndex index, core::Token token, uint32_t head,
+                                        core::TokenAction action, bool is_wanted,
+                                        const Values& values, const PendingScale& pending,
+                                        FaultRecord* faults) const {
+    const auto& output = operand_.outputs[index];
+    Real scale[2] = {static_cast<Real>(output.scale)};
+    if (uses(kScaleTensors) && output.scales.data != nullptr)
+      pending.unpack(output.scales.dtype, scale);
+    const bool is_valid = !Path::allows(kScaleTensors) || device::Scale<Real>::is_valid(scale[0]);
+    if (is_wanted && is_valid) {
+      Values quotients;
+      ROPEKIT_UNROLL
+      for (int i = 0; i < 2 * kWidth; ++i) quotients[i] = values[i];
+      if (uses(kEager)) round(quotients);
+      if (scale[0] != 1) {
+        const device::Scale<Real> by(scale[0]);
+        ROPEKIT_UNROLL
+        for (Real& value : quotients) value = by.divide(value);
+      }
+      const Channels channels = action == core::TokenAction::rotate ? work_.out : work_.in;
+      with_output_type(output.rows.dtype, [&]<class Stored>(Stored) {
+        FragmentAddress<Stored, kWidth>::in(output.rows, token, work_.first_head + head, channels)
+            .store(device::Fragment<Stored, kWidth>::pack(quotients));
+      });
+    }
+    if (core::unlikely(!is_valid) && work_.in.first == 0) {
+      faults->record(core::scale_fault(work_.operand, index, work_.first_head + head, scale[0]));
+    }
+  }
+
+ private:
+  template <class Body>
+  ROPEKIT_INLINE static void with_output_type(int32_t dtype, const Body& body) {
+    if constexpr (Path::allows(kRareTensors)) {
+      core::with_storage_type(dtype, body);
+    } else {
+      core::with_type<device::Float8E4M3, T, device::Float8E5M2>(dtype, body);
+    }
+  }
+
+  ROPEKIT_INLINE static void fill(Values& values, Real value) {
+    ROPEKIT_UNROLL
+    for (Real& element : values) element = value;
+  }
+  ROPEKIT_INLINE static void round(Values& values) {
+    ROPEKIT_UNROLL
+    for (Real& value : values) value = device::round_to<T>(value);
+  }
+
+  [[nodiscard]] ROPEKIT_INLINE bool has_weight() const {
+    return !Path::allows(kNoWeight) || operand_.norm.weight.data != nullptr;
+  }
+  [[nodiscard]] ROPEKIT_INLINE bool has_bias() const {
+    return uses(kBias) && operand_.norm.bias.data != nullptr;
+  }
+
+  // The sum's order follows the pairs of the norm's input.
+  [[nodiscard]] ROPEKIT_INLINE device::Pairing norm_pairing() const {
+    return uses(kNormAfter) && work_.rotates ? core::output_pairing<Path>(problem_)
+                                             : core::input_pairing<Path>(problem_);
+  }
+
+  ROPEKIT_INLINE void load_parameter(const core::SharedValues& values, uint32_t head,
+                                     Channels channels, Parameter& parameter) const {
+    const int64_t offset =
+        Path::allows(kWeightPerHead) ? (work_.first_head + head) * values.head : 0;
+    parameter.load(values.data + offset, values.dtype, values.channel, channels);
+  }
+
+  const ProblemFor<Path>& problem_;
+  const ThreadWork& work_;
+  const core::BasicOperand<ViewFor<Path>>& operand_;
+};
+
+}  // namespace ropekit::gpu

@@ -1,0 +1,182 @@
+// The schedule for a call that fills the GPU, and so is bound by memory. A thread starts its loads,
+// helps to find the token's rotations while they are in flight, and then takes its heads through
+// the pipeline one at a time, which keeps its registers few.
+#pragma once
+
+#include "cuda/faults.hpp"
+#include "cuda/forward_stats.hpp"
+#include "cuda/rotations.hpp"
+
+namespace ropekit::gpu {
+
+template <class T, int kWidth, class Path>
+struct ThroughputKernel {
+  using Call = Parameters<Path>;
+  static constexpr int kHeads = max_heads_per_thread(sizeof(T) * kWidth);
+  static constexpr uint32_t kMaxThreads = kThroughputThreads;
+  static constexpr uint32_t kMinBlocks = Path::allows(kSteps) ? 2 : kThroughputBlocks;
+
+  using State = ForwardState<T, kWidth, kHeads>;
+
+  template <class Block>
+  ROPEKIT_INLINE static void run(const Call& call, Block& block) {
+    Visit<Path> visit(call.problem, call.tiling);
+    while (true) {
+      block.each_thread([&](const ThreadContext& context, State& state) {
+        state.work =
+            find_work<kWidth, Path>(call.problem, call.tiling, call.tiling.heads_per_thread,
+                                    context.thread.x, visit.row(call.tiling, context));
+        block.wait_for_earlier_kernels();
+        block.let_later_kernels_start();
+        if (has_token(call, context)) return start(call, context, state);
+        state.work.heads = 0;
+      });
+      block.sync();
+      if (Path::uses(call.problem, kNorm)) {
+        sum_norm_groups<T, kWidth, kHeads>(call, block, visit,
+                                           [&](const ThreadContext& context, const State&, int) {
+                                             Rotations::forget();
+                                             return Rotations(call, context);
+                                           });
+      }
+      block.each_thread([&](const ThreadContext& context, State& state) {
+        if (!visit.does(visit.kWrite)) return;
+        if (has_token(call, context)) finish(call, context, state);
+        check_cu_seqlens<Path>(call, context);
+      });
+      if (!visit.next()) return;
+      block.sync();
+    }
+  }
+
+ private:
+  using Steps = Pipeline<T, kWidth, Path>;
+  using Rotations = SharedRotations<T, kWidth, Path, Call>;
+  using Action = core::TokenAction;
+
+  ROPEKIT_INLINE static uint32_t token_number(const Call& call, const ThreadContext& context) {
+    return call.tiling.row_blocks_along_x.quotient(context.block.x) * context.block_size.z +
+           context.thread.z;
+  }
+  ROPEKIT_INLINE static bool has_token(const Call& call, const ThreadContext& context) {
+    return token_number(call, context) < call.problem.tokens.count;
+  }
+  ROPEKIT_INLINE static core::Token token_of(const Call& call, const ThreadContext& context) {
+    return call.problem.tokens.at(token_number(call, context));
+  }
+
+  // A wait for one load is often a wait for all earlier ones, since loads share a few counters. So
+  // the data's loads go just before the last loads that the rotations need: the table's, or else
+  // the position's.
+  ROPEKIT_INLINE static void start(const Call& call, const ThreadContext& context, State& state) {
+    const core::Token token = token_of(call, context);
+    const auto lookup = core::lookup<Path>(call.problem);
+    const Rotations rotations(call, context);
+    if constexpr (Path::needs(kTables)) {
+      const core::TokenInfo info =
+          rotations.is_finder() ? lookup.resolve(lookup.load(token)) : core::TokenInfo{};
+      load(call, token, state);
+      if (rotations.is_finder()) rotations.find(state.work, info, 0);
+    } else {
+      load(call, token, state);
+      if (!rotations.is_finder()) return;
+      const uint64_t frequency = rotations.load_frequency(state.work);
+      rotations.prefetch_other_axes(token);
+      rotations.find(state.work, lookup.resolve(lookup.load(token)), frequency);
+    }
+  }
+
+  ROPEKIT_INLINE static void load(const Call& call, core::Token token, State& state) {
+    const auto lookup = core::lookup<Path>(call.problem);
+    const Steps pipeline(call.problem, state.work);
+    if (pipeline.uses(kSlots)) state.slot = call.problem.slots.given.load_index(token);
+    if (lookup.is_absent(token)) state.work.heads = 0;
+    if (pipeline.uses(kShift)) {
+      Action action = Action::rotate;
+      const int32_t slot =
+          lookup.resolve_slot(token, call.problem.slots.given.decode(state.slot), action);
+      if (slot < 0) state.work.heads = 0;
+      token = lookup.in_cache(slot);
+    }
+    if (state.work.heads <= 0) return;
+
+    typename Steps::Address input = pipeline.input(token);
+    input.first = core::opaque(input.first);
+    ROPEKIT_UNROLL
+    for (int head = 0; head < kHeads; ++head) {
+      if (head < state.work.heads) state.data[head] = pipeline.load(input, head);
+    }
+    state.result = pipeline.output(core::kResult, token);
+    state.result.first = core::opaque(state.result.first);
+  }
+
+  ROPEKIT_INLINE static void finish(const Call& call, const ThreadContext& context, State& state) {
+    const auto lookup = core::lookup<Path>(call.problem);
+    const Steps pipeline(call.problem, state.work);
+    const Rotations rotations(call, context);
+    Action action = rotations.action();
+    bool is_amiss = action != Action::rotate;
+    int32_t slot = -1;
+    if (pipeline.uses(kStore)) {
+      const int64_t given = call.problem.slots.given.decode(state.slot);
+      slot = lookup.resolve_slot({}, given, action);
+      is_amiss = given >= 0 && slot < 0;
+    }
+
+    ROPEKIT_UNROLL
+    for (int head = 0; head < kHeads; ++head) {
+      if (head >= state.work.heads) break;
+      typename Steps::Values values;
+      const bool changes = pipeline.changes(action);
+      if (changes) {
+        Rotations::forget();
+        pipeline.transform(
+            state.data[head], [&](auto& x) { normalize(pipeline, state, head, x); }, rotations,
+            values);
+        state.data[head] = Steps::Data::pack(values);
+      } else if (pipeline.uses(kConvertsResult | kConvertsCache)) {
+        state.data[head].unpack(values);
+      }
+
+      const auto convert = [&](core::OutputIndex index, core::Token token, bool is_wanted) {
+        typename Steps::PendingScale scale;
+        pipeline.load_scale(index, head, scale);
+        pipeline.convert_and_store(index, token, head, action, is_wanted, values, scale,
+                                   call.faults);
+      };
+      if (pipeline.has(core::kResult)) {
+        if (pipeline.converts(core::kResult)) {
+          convert(core::kResult, token_of(call, context), true);
+        } else if (changes || !pipeline.in_place()) {
+          pipeline.store(core::kResult, state.result, head, action, state.data[head]);
+        }
+      }
+      if (pipeline.has(core::kCache)) {
+        if (core::unlikely(pipeline.converts(core::kCache))) {
+          convert(core::kCache, lookup.in_cache(slot), slot >= 0);
+        } else if (slot >= 0) {
+          pipeline.store(core::kCache, pipeline.output(core::kCache, lookup.in_cache(slot)), head,
+                         Action::rotate, state.data[head]);
+        }
+      }
+    }
+    if (core::unlikely(is_amiss) && (context.thread.x | context.thread.y) == 0)
+      report_token<Path>(call, token_of(call, context));
+  }
+
+  // The parameters stay in the L1 cache, so they are loaded only now.
+  ROPEKIT_INLINE static void normalize(const Steps& pipeline, const State& state, int head,
+                                       typename Steps::Values& values) {
+    typename Steps::Parameter parameter;
+    typename Steps::Values gains;
+    pipeline.load_weights(head, pipeline.parameter_channels(), parameter);
+    pipeline.unpack_gains(parameter, gains);
+    pipeline.normalize(
+        values, state.stats(pipeline, head), gains, [&]() -> const auto& {
+          pipeline.load_biases(head, parameter);
+          return parameter;
+        });
+  }
+};
+
+}  // namespace ropekit::gpu
