@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
-from ropekit._arrays import Array
+from ropekit._arrays import Array, is_torch
 
 # What a stored Norm or op means where it has no `over`: the weight's shape decides, and one of
 # [heads, head_size] normalises across heads.
@@ -64,8 +64,8 @@ _STORE_FIELDS = tuple(field.name for field in fields(Store))
 
 
 def is_module(weight: object) -> bool:
-    """It asks the class, since torch.compile can't always ask a tensor."""
-    return hasattr(type(weight), "forward")
+    # Older releases of torch.compile can't trace hasattr on a tensor.
+    return weight is not None and not is_torch(weight) and hasattr(weight, "forward")
 
 
 def norm_fields(norm: Norm) -> dict[str, Any]:
