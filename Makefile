@@ -46,7 +46,7 @@ run: set-up-build
 	build/release/examples/qwen3
 
 test: build-release $(if $(SANITIZE),test-sanitized)
-	$(ctest) build/release $(if $(SANITIZE),-R example)
+	$(ctest) build/release $(if $(SANITIZE),-R 'example|device_header')
 	$(pytest)
 
 bench: set-up-bench

@@ -19,14 +19,14 @@ class Case:
     group: str
     device: Literal["cuda", "cpu"]
     tokens: int
-    op: Literal["rope", "train", "muls", "model", "diagnose"] = "rope"
+    op: Literal["rope", "train", "shift", "muls", "model", "diagnose"] = "rope"
     q_heads: int = 64
     k_heads: int = 4
     head_dim: int = 128
     k_head_dim: int | None = None
     rotary_dim: int | None = None
     rotary_offset: int = 0
-    dtype: Literal["bfloat16", "float16", "float32"] = "bfloat16"
+    dtype: Literal["bfloat16", "float16", "float32", "float8_e4m3fn"] = "bfloat16"
     pairing: Literal["half", "interleaved"] = "half"
     memory: Literal["dense", "qkv", "bhsd"] = "dense"
     output: Literal["inplace", "given", "fresh"] = "inplace"
@@ -35,9 +35,18 @@ class Case:
     yarn: tuple[float, int] | None = None  # the factor and the original context
     axis_widths: tuple[int, ...] = ()
     grid: tuple[int, ...] = ()
+    sections: tuple[int, ...] = ()  # M-RoPE: the pairs that each axis drives
     sequences: int = 1
-    norm: Literal["head", "across"] | None = None
-    store: bool = False
+    step_tokens: int = 0  # a bshd decode step, with this many tokens for each sequence
+    by_offsets: bool = False  # and with an offset for each sequence, in place of positions
+    tables_per_head: bool = False
+    # "per-head" has a weight for each head, and "latent" is of k's unrotated channels alone.
+    norm: Literal["head", "across", "per-head", "unweighted", "latent"] | None = None
+    layer_norm: bool = False  # with a bias
+    norm_after: bool = False
+    float32_weights: bool = False
+    store: bool = False  # of k, and of v if the memory is packed QKV
+    fp8: bool = False  # the results and caches, with a scale for each head in GPU memory
     adapter: str | None = None
     layers: int = 1
     all_threads: bool = False
@@ -47,7 +56,7 @@ class Case:
     @property
     def width(self) -> int:
         """The number of channels that rotate in each head."""
-        return self.rotary_dim or self.head_dim
+        return self.head_dim if self.rotary_dim is None else self.rotary_dim
 
     @property
     def is_decode(self) -> bool:
@@ -59,12 +68,26 @@ class Case:
         return self.op == "rope" and not self.norm and not self.store
 
     @property
+    def is_model_form(self) -> bool:
+        """Whether this is one of the forms that only ropekit and PyTorch have a call for."""
+        return self.group in ("decode-forms", "forms")
+
+    @property
     def traffic(self) -> int:
         """The fewest bytes that one forward call reads and writes."""
-        channels = self.width if self.output == "inplace" else self.head_dim
-        passes_over_k = 5 if self.store else 2  # a store also writes k, and reads and writes v
-        heads = 2 * self.q_heads + passes_over_k * self.k_heads
-        return self.tokens * heads * channels * (4 if self.dtype == "float32" else 2)
+        size = {"float32": 4, "float8_e4m3fn": 1}.get(self.dtype, 2)
+        written = 1 if self.fp8 else size
+        copies, k_size = self.output != "inplace", self.k_head_dim or self.head_dim
+        of_q = self.head_dim if copies or self.norm not in (None, "latent") else self.width
+        of_k = k_size if copies or self.norm else self.width
+        total = (self.q_heads * of_q + self.k_heads * of_k) * (size + written)
+        if self.store:
+            total += self.k_heads * ((k_size - of_k) * size + k_size * written)
+        if self.store and self.memory == "qkv":
+            total += self.k_heads * self.head_dim * (size + written)
+        if self.tables_per_head:
+            total += self.q_heads * self.width * 4
+        return self.tokens * total
 
     def cut(self) -> "Case":
         """The same call on a few tokens, for the tests."""
@@ -100,6 +123,26 @@ _MLA = _heads(128, 1, 192) | {
 _FUSED: dict[str, Any] = {"memory": "qkv", "norm": "head", "store": True}
 _TRAIN: dict[str, Any] = {"op": "train", "output": "fresh", "peak_memory": True}
 _MULS: dict[str, Any] = {"op": "muls", "output": "given", "k_heads": 0}
+_STEP = _LLAMA | _FUSED  # the plain step, which the other forms are compared with
+_LATENT = _MLA | {"q_heads": 16, "store": True}
+_MROPE: dict[str, Any] = {"sections": (16, 24, 24)}
+_STEP_VARIANTS = {
+    "float32-weights": _STEP | {"float32_weights": True},
+    "speculative": _STEP | {"step_tokens": 2},
+    "offsets": _STEP | {"step_tokens": 1, "by_offsets": True},
+    "three-axes": _STEP | _MROPE,
+    "partial": _STEP | _heads(16, 2, 256) | {"rotary_dim": 64},
+    "latent": _LATENT,
+}
+_FORMS = {
+    "layer-norm": _STEP | {"layer_norm": True},
+    "weight-per-head": _STEP | {"norm": "per-head"},
+    "norm-after": _STEP | {"norm": "unweighted", "norm_after": True},
+    "latent-norm": _LATENT | {"norm": "latent"},
+    "no-rope": _STEP | {"rotary_dim": 0},
+    "fp8": _STEP | {"fp8": True, "output": "given"},
+    "tables-per-head": _heads(32, 32, 128) | {"tables_per_head": True, "norm": "across"},
+}
 _ADAPTERS = ("aiter", "cambricon", "ascend")
 
 
@@ -152,6 +195,14 @@ def _gpu_cases() -> Iterator[Case]:
     yield case("fused", "norm", 8192, memory="qkv", norm="head")
     yield case("fused", "wan-norm", 32760, **_WAN, memory="qkv", norm="across")
 
+    for name, fields in ({"step": _STEP} | _STEP_VARIANTS | _FORMS).items():
+        yield case("decode-forms", name, 8, **fields)
+    for name, fields in ({"partial": _STEP_VARIANTS["partial"]} | _FORMS).items():
+        yield case("forms", name, 16384, **fields)
+    shift: dict[str, Any] = _heads(8, 0, 128) | {"op": "shift"}
+    yield case("forms", "shift-axes", 65536, **shift, **_MROPE)
+    yield case("forms", "shift-fp8", 65536, **shift, dtype="float8_e4m3fn")
+
     yield case("training", "train", 8192, **_TRAIN, **_LLAMA)
     yield case("training", "train-norm", 8192, **_TRAIN, norm="head")
     yield case("training", "train-wan-norm", 32760, **_TRAIN, **_WAN, norm="across")
@@ -188,6 +239,7 @@ def _cpu_cases() -> Iterator[Case]:
     yield case("diagnosis", "diagnose-1gb", 65536, op="diagnose", k_heads=0, peak_memory=True)
 
 
+STEP_LIMITS = dict.fromkeys(_STEP_VARIANTS, 1.15) | dict.fromkeys(_FORMS, 1.25)
 CASES = (*_gpu_cases(), *_cpu_cases())
 
 

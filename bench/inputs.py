@@ -24,7 +24,9 @@ class Step:
         self.index = torch.arange(case.tokens, device=device)
 
     def random(self, *shape: int) -> Tensor:
-        return torch.randn(shape, dtype=self.dtype, device=self.device, generator=self._generator)
+        dtype = self.dtype if self.dtype.itemsize > 1 else torch.bfloat16
+        values = torch.randn(shape, dtype=dtype, device=self.device, generator=self._generator)
+        return values.to(self.dtype)
 
     def _shuffled(self, count: int) -> Tensor:
         return torch.randperm(count, generator=torch.Generator().manual_seed(0))
@@ -41,8 +43,16 @@ class Step:
         if self.case.grid:
             axes = (torch.arange(size) for size in self.case.grid)
             return torch.cartesian_prod(*axes).T.contiguous().to(self.device)
+        if self.case.sections and self.case.op != "shift":
+            return torch.stack([self.text_positions // (1 + axis) for axis in range(3)])
+        return self.text_positions
+
+    @cached_property
+    def text_positions(self) -> Tensor:
         if self.case.is_decode:
-            return self._shuffled(_DECODE_CONTEXT)[: self.case.tokens].to(self.device)
+            run = self.case.step_tokens or 1
+            starts = self._shuffled(_DECODE_CONTEXT - run + 1)[: self.case.tokens // run]
+            return (starts[:, None] + torch.arange(run)).flatten().to(self.device)
         bounds = self.cu_seqlens.long()
         return self.index - bounds[torch.searchsorted(bounds, self.index, right=True) - 1]
 
@@ -50,15 +60,16 @@ class Step:
     def tables(self) -> Pair:
         """Each token's cos and sin, one per pair, in the data's type."""
         cos, sin = cos_and_sin(self.case, self.positions)
-        return cos.to(self.dtype), sin.to(self.dtype)
+        dtype = torch.float32 if self.case.tables_per_head else self.dtype
+        return cos.to(dtype), sin.to(dtype)
 
     @cached_property
     def channel_tables(self) -> Pair:
         """Each token's cos and sin, one per channel."""
         cos, sin = self.tables
         if self.case.pairing == "half":
-            return cos.repeat(1, 2), sin.repeat(1, 2)
-        return cos.repeat_interleave(2, dim=1), sin.repeat_interleave(2, dim=1)
+            return cos.tile(2), sin.tile(2)
+        return cos.repeat_interleave(2, dim=-1), sin.repeat_interleave(2, dim=-1)
 
     @cached_property
     def cos_sin_cache(self) -> Tensor:
@@ -86,7 +97,7 @@ class Step:
     @cached_property
     def slots(self) -> Tensor:
         pages = self.pages if self.case.is_decode else self.pages[self.index // PAGE_SIZE]
-        return pages * PAGE_SIZE + self.positions % PAGE_SIZE
+        return pages * PAGE_SIZE + self.text_positions % PAGE_SIZE
 
 
 class Layer:
@@ -103,10 +114,18 @@ class Layer:
         else:
             self.q = self._heads(case.q_heads, case.head_dim)
             self.k = self._heads(case.k_heads, case.k_head_dim or case.head_dim)
-        self.weights = [self._weight(case.q_heads), self._weight(case.k_heads)] if case.norm else []
-        self.caches = [self._cache(), self._cache()] if case.store else []
+        heads = [case.k_heads] if case.norm == "latent" else [case.q_heads, case.k_heads]
+        has_weights = case.norm not in (None, "unweighted")
+        self.weights = [1 + self._parameter(count) for count in heads if has_weights]
+        self.biases = [self._parameter(count) for count in heads if case.layer_norm]
+        self.written_dtype = torch.float8_e4m3fn if case.fp8 else step.dtype
+        self.caches = [self._cache() for _ in range(case.store * (1 + (case.memory == "qkv")))]
+        if case.fp8:
+            self.q_scale, self.k_scale = self._scales(case.q_heads), self._scales(case.k_heads)
         if case.output == "given":
-            self.out = torch.zeros_like(self.q), torch.zeros_like(self.k)
+            self.out = tuple(
+                torch.zeros_like(x, dtype=self.written_dtype) for x in (self.q, self.k)
+            )
         if case.op == "train":
             self.output_grads = step.random(*self.q.shape), step.random(*self.k.shape)
             self.leaves = [x.requires_grad_() for x in (self.q, self.k, *self.weights)]
@@ -116,12 +135,22 @@ class Layer:
             return self.step.random(heads, self.case.tokens, size).transpose(0, 1)
         return self.step.random(self.case.tokens, heads, size)
 
-    def _weight(self, heads: int) -> Tensor:
-        size = self.case.head_dim * (heads if self.case.norm == "across" else 1)
-        return 1 + self.step.random(size) / 4
+    def _parameter(self, heads: int) -> Tensor:
+        size, norm = self.case.head_dim, self.case.norm
+        if norm == "latent":
+            size = self.k.shape[-1] - self.case.width
+        shape = (
+            (heads, size) if norm == "per-head" else (size * heads if norm == "across" else size,)
+        )
+        values = self.step.random(*shape) / 4
+        return values.float() if self.case.float32_weights else values
+
+    def _scales(self, heads: int) -> Tensor:
+        return torch.linspace(0.02, 0.03, heads, device=self.step.device)
 
     def _cache(self) -> Tensor:
-        return self.k.new_zeros(len(self.step.pages), PAGE_SIZE, *self.k.shape[1:])
+        shape = len(self.step.pages), PAGE_SIZE, *self.k.shape[1:]
+        return self.k.new_zeros(shape, dtype=self.written_dtype)
 
     def windows(self) -> Pair:
         """Views of the channels of q and k that rotate."""

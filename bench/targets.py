@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from bench.cases import Case
+from bench.cases import STEP_LIMITS, Case
 from bench.implementations import PEERS
 from bench.records import Results
 
@@ -71,6 +71,9 @@ def targets_of(case: Case) -> Iterator[Target]:
 
 
 def _on_gpu(case: Case) -> Iterator[Target]:
+    if case.is_model_form:
+        yield from _of_model_form(case)
+        return
     if case.host_time:
         limit = 1.0 if case.output == "inplace" else 1.5
         yield Target("host time / mul_", limit, rival="ceiling", metric="host_us")
@@ -93,6 +96,16 @@ def _on_gpu(case: Case) -> Iterator[Target]:
             yield Target("ahead of fused peers", 1.0, rival="peers")
     if case.norm and case.op == "train":
         yield Target("speed / compile", speedup=1.0, rival="compile")
+
+
+def _of_model_form(case: Case) -> Iterator[Target]:
+    if not case.is_decode:
+        yield Target("of ceiling", speedup=0.93, rival="ceiling")
+        if case.norm:
+            yield Target("speed / compile", speedup=1.3, rival="compile")
+    elif limit := STEP_LIMITS.get(case.name.removesuffix(f"-{case.tokens}")):
+        plain = f"step-{case.tokens}"
+        yield Target("between kernels / plain step", limit, rival_case=plain, metric="between_us")
 
 
 def _on_cpu(case: Case) -> Iterator[Target]:

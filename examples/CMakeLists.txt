@@ -12,10 +12,16 @@ add_custom_target(examples)
 foreach(source IN LISTS sources)
   cmake_path(GET source STEM name)
   add_executable(${name} ${source})
-  target_link_libraries(${name} PRIVATE ropekit::ropekit ropekit_flags m
+  target_link_libraries(${name} PRIVATE ropekit::ropekit m
                         $<TARGET_NAME_IF_EXISTS:CUDA::cudart_static>)
+  if(source MATCHES "\\.cu$")  # the device header needs no more than C++17, and no flags
+    set_target_properties(${name} PROPERTIES CUDA_STANDARD 17)
+  else()
+    target_link_libraries(${name} PRIVATE ropekit_flags)
+  endif()
   add_dependencies(examples ${name})
   add_test(NAME example.${name} COMMAND ${name})
+  set_tests_properties(example.${name} PROPERTIES SKIP_RETURN_CODE 77)
 endforeach()
 target_link_libraries(thread_share PRIVATE Threads::Threads)
 target_link_libraries(qwen3 PRIVATE $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)

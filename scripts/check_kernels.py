@@ -1,4 +1,4 @@
-"""Checks the generated code of the hot CUDA kernels:  check_kernels.py BUILD_FOLDER
+"""Checks the generated code of the fast CUDA kernels:  check_kernels.py BUILD_FOLDER
 
 The folder must hold the PTX that `nvcc --keep` leaves. No GPU is needed.
 """
@@ -11,16 +11,28 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 _ACCESS = re.compile(r"\b(ld|st)\.global(?:\.v(\d))?\.[a-z](\d+)")
-_ELEMENT_BYTES = {"8BFloat16E": 2, "7Float16E": 2, "f": 4}
-# The mangled names of RotateKernel<T, width, UsualCall>, NormBackwardKernel<...> and DecodeKernel.
-_HOT = re.compile(r"Kernel(?:INS_4core|I)(8BFloat16E|7Float16E|f)(?:Li(\d+)E)?NS0_9UsualCall")
-_DECODE_WIDTH = 4
+_ELEMENT_BYTES = {"8BFloat16E": 2, "7Float16E": 2, "f": 4, "10Float8E4M3E": 1, "10Float8E5M2E": 1}
+# The mangled name of a kernel with a plan: its schedule, type, Vec width and allowed features.
+_PLANNED = re.compile(
+    r"(Decode|Throughput|Backward)KernelI(?:NS_6device)?(\w+?)Li(\d+)E\w+?FastPathILm(\d+)E"
+)
+# Only the general kernels allow this feature.
+_FEATURES = Path(__file__).parents[1] / "src/core/features.hpp"
+_RARE_TENSORS = 1 << int(re.findall(r"kRareTensors = bit\((\d+)\)", _FEATURES.read_text())[0])
 # The norm's backward holds 32 floats across its barriers. More registers would cost it a block.
 _BACKWARD_SPILL_BYTES = 48
 
 
 def kernels_in(ptx: str) -> dict[str, str]:
     return dict(re.findall(r"(?s)\.entry (\w+)\((.*?)(?=\.entry |\Z)", ptx))
+
+
+def vec_bytes(name: str) -> int | None:
+    """The size of a fast kernel's Vecs. None for any other kernel."""
+    found = _PLANNED.search(name)
+    if found is None or int(found[4]) & _RARE_TENSORS:
+        return None
+    return _ELEMENT_BYTES[found[2]] * int(found[3])
 
 
 def complaints_about(name: str, code: str, target: int) -> Iterator[str]:
@@ -30,13 +42,12 @@ def complaints_about(name: str, code: str, target: int) -> Iterator[str]:
         yield "has a load that could move above the wait for earlier kernels"
     if target >= 90 and "griddepcontrol.wait" not in code:
         yield "does not wait for earlier kernels"
-    if hot := _HOT.search(name):
-        packet = _ELEMENT_BYTES[hot[1]] * int(hot[2] or _DECODE_WIDTH)
+    if size := vec_bytes(name):
         accesses = [(kind, int(n or 1) * int(bits) // 8) for kind, n, bits in _ACCESS.findall(code)]
-        # Two heads of two packets, or a gradient and an input; and at least one head's stores.
+        # Two heads of two Vecs, or a gradient and an input; and at least one head's stores.
         for kind, least in (("ld", 4), ("st", 2)):
-            if accesses.count((kind, packet)) < least:
-                yield f"has fewer than {least} {kind}.global of {packet} bytes"
+            if accesses.count((kind, size)) < least:
+                yield f"has fewer than {least} {kind}.global of {size} bytes"
 
 
 def stack_frames(path: Path, names: list[str], target: int) -> dict[str, int]:
@@ -49,7 +60,7 @@ def stack_frames(path: Path, names: list[str], target: int) -> dict[str, int]:
 
 
 def check(path: Path) -> tuple[int, list[str]]:
-    """The number of hot kernels in a PTX file, and all complaints about it."""
+    """The number of fast kernels in a PTX file, and all complaints about it."""
     ptx = path.read_text()
     target = int(re.findall(r"\.target sm_(\d+)", ptx)[0])
     kernels = kernels_in(ptx)
@@ -58,24 +69,24 @@ def check(path: Path) -> tuple[int, list[str]]:
         for name, code in kernels.items()
         for complaint in complaints_about(name, code, target)
     ]
-    hot = [name for name in kernels if _HOT.search(name)]
-    if hot and target == 90:  # the launch bounds are chosen for it
-        frames = stack_frames(path, hot, target)
-        for name in hot:
-            if frames[name] > (_BACKWARD_SPILL_BYTES if "NormBackward" in name else 0):
+    fast = [name for name in kernels if vec_bytes(name)]
+    if fast and target == 90:  # the launch bounds are chosen for it
+        frames = stack_frames(path, fast, target)
+        for name in fast:
+            if frames[name] > (_BACKWARD_SPILL_BYTES if "BackwardKernel" in name else 0):
                 complaints.append(f"{name} spills {frames[name]} bytes")
-    return len(hot), complaints
+    return len(fast), complaints
 
 
 def main(folder: Path) -> None:
     with ThreadPoolExecutor() as pool:
         results = list(pool.map(check, sorted(folder.glob("launch_*.ptx"))))
-    count = sum(hot for hot, _ in results)
+    count = sum(fast for fast, _ in results)
     if count == 0:
-        sys.exit(f"{folder} has no PTX of a hot kernel; build there with nvcc --keep")
+        sys.exit(f"{folder} has no PTX of a fast kernel; build there with nvcc --keep")
     if complaints := [complaint for _, found in results for complaint in found]:
         sys.exit("\n".join(complaints))
-    print(f"{count} hot kernels move whole packets, and no forward one spills")
+    print(f"{count} fast kernels move whole Vecs, and no forward one spills")
 
 
 if __name__ == "__main__":

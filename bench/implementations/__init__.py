@@ -25,6 +25,7 @@ class Implementation:
             case.op in self.ops
             and case.device in self.devices
             and not (self.is_peer and case.adapter)
+            and not (self.is_peer and case.is_model_form and self.package != "torch")
         )
 
     def shares(self, cases: Sequence[Case], cores: int) -> list[list[Case]]:
@@ -38,8 +39,8 @@ _TRAINS = ("rope", "train")
 _GPU = ("cuda",)
 
 IMPLEMENTATIONS = {
-    "ropekit": Implementation("own", "ropekit", (*_TRAINS, "muls"), is_peer=False),
-    "ceiling": Implementation("ceiling", "torch", is_peer=False),
+    "ropekit": Implementation("own", "ropekit", (*_TRAINS, "shift", "muls"), is_peer=False),
+    "ceiling": Implementation("ceiling", "torch", ("rope", "shift"), is_peer=False),
     "eager": Implementation("pytorch", "torch", (*_TRAINS, "muls")),
     "compile": Implementation("pytorch", "torch", _TRAINS, cores_per_process=2),
     "liger": Implementation("liger", "liger-kernel", _TRAINS, _GPU, cores_per_process=8),

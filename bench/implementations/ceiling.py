@@ -10,7 +10,10 @@ from bench.trial import Kernel
 
 
 def _data(layer: Layer) -> torch.Tensor:
-    return layer.step.random(layer.case.traffic // 2 // layer.q.element_size())
+    dtype = layer.q.dtype if layer.q.element_size() > 1 else torch.bfloat16
+    return torch.randn(
+        layer.case.traffic // 2 // dtype.itemsize, dtype=dtype, device=layer.q.device
+    )
 
 
 def _multiply(layer: Layer) -> Call:

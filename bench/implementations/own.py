@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 import ropekit
+from bench.angles import axis_of_pair
 from bench.call import Call, forward_and_backward, in_place, require
 from bench.cases import EPS, SCALAR, Case
 from bench.inputs import Layer
@@ -21,7 +22,7 @@ def _window(case: Case) -> dict[str, Any]:
 def _rope(case: Case) -> ropekit.Rope:
     if case.axis_widths:
         return ropekit.Rope.axial(case.axis_widths, theta=case.theta, pairing=case.pairing)
-    options = _window(case)
+    options = _window(case) | ({"axes": axis_of_pair(case)} if case.sections else {})
     if case.yarn:
         factor, context = case.yarn
         options["scaling"] = {
@@ -32,19 +33,47 @@ def _rope(case: Case) -> ropekit.Rope:
     return ropekit.Rope(case.head_dim, theta=case.theta, **options)
 
 
+def _norm(layer: Layer) -> ropekit.Norm:
+    case = layer.case
+    options: dict[str, Any] = {"eps": EPS}
+    if case.norm in ("per-head", "latent"):
+        options["over"] = "unrotated" if case.norm == "latent" else "head"
+    if case.layer_norm:
+        options |= {"kind": "layer", "q_bias": layer.biases[0], "k_bias": layer.biases[1]}
+    if case.norm_after:
+        options["after"] = True
+    q_weight, k_weight = [None, *layer.weights][-2:] if layer.weights else (1, 1)
+    return ropekit.Norm(q_weight, k_weight, **options)
+
+
+def _by_sequence(case: Case, x: torch.Tensor) -> torch.Tensor:
+    return x.unflatten(0, (-1, case.step_tokens)) if case.step_tokens else x
+
+
+def _store(layer: Layer) -> ropekit.Store:
+    case, options = layer.case, dict[str, Any]()
+    if layer.caches[1:]:
+        options |= {"v": _by_sequence(case, layer.v), "v_cache": layer.caches[1]}
+    if case.fp8:
+        options |= {"k_scale": layer.k_scale, "v_scale": layer.k_scale}
+    return ropekit.Store(layer.caches[0], _by_sequence(case, layer.step.slots), **options)
+
+
 def _call(layer: Layer, function: Callable[..., Any], **options: Any) -> Call:
-    case, q, k = layer.case, layer.q, layer.k
-    options["layout"] = "bhsd" if case.memory == "bhsd" else "thd"
+    case = layer.case
+    q, k = _by_sequence(case, layer.q), _by_sequence(case, layer.k)
+    options["layout"] = "bshd" if case.step_tokens else "thd"
     if case.memory == "bhsd":
         q, k = q.transpose(0, 1)[None], k.transpose(0, 1)[None]
+        options["layout"] = "bhsd"
     if case.adjoint:
         options["adjoint"] = True
-    if layer.weights:
-        q_weight, k_weight = layer.weights
-        options["norm"] = ropekit.Norm(q_weight, k_weight, eps=EPS)
-    if layer.caches:
-        k_cache, v_cache = layer.caches
-        options["store"] = ropekit.Store(k_cache, layer.step.slots, v=layer.v, v_cache=v_cache)
+    if case.norm:
+        options["norm"] = _norm(layer)
+    if case.store:
+        options["store"] = _store(layer)
+    if case.fp8:
+        options["out_scale"] = layer.q_scale, layer.k_scale
     if case.output == "inplace":
         return in_place(layer, partial(function, q, k, inplace=True, **options))
     if case.output == "given":
@@ -58,15 +87,24 @@ def _table_free(layer: Layer) -> Call:
     if case.op == "muls":
         muls = _compat("ascend").muls
         return Call(partial(muls, layer.q, SCALAR, out=layer.out[0]), lambda _: layer.out[:1])
+    if case.op == "shift":
+        slots, deltas = layer.step.index, layer.step.positions
+        return Call(partial(_rope(case).shift, layer.q[None], slots, deltas), lambda _: [layer.q])
+    if case.tables_per_head:
+        return _tables(layer)
     if case.sequences > 1:
         return _call(layer, _rope(case), cu_seqlens=layer.step.cu_seqlens)
-    return _call(layer, _rope(case), positions=layer.step.positions)
+    positions = _by_sequence(case, layer.step.positions)
+    if case.by_offsets:
+        return _call(layer, _rope(case), offsets=positions[:, 0].contiguous())
+    return _call(layer, _rope(case), positions=positions)
 
 
 def _tables(layer: Layer) -> Call:
     """With each token's own row, as transformers passes them; per channel beside an adapter."""
-    require(layer.case.op != "muls", "no rotation")
+    require(layer.case.op not in ("muls", "shift"), "no call with tables")
     cos, sin = layer.step.channel_tables if layer.case.adapter else layer.step.tables
+    cos, sin = (x[None] if x.ndim == 3 else _by_sequence(layer.case, x) for x in (cos, sin))
     return _call(layer, ropekit.apply, cos=cos, sin=sin, **_window(layer.case))
 
 

@@ -5,6 +5,7 @@ from functools import cache, partial
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from bench.call import Call, forward_and_backward
 from bench.cases import CASES, EPS, SCALAR, Case
@@ -12,7 +13,7 @@ from bench.inputs import Layer, Pair
 from bench.trial import Kernel
 
 
-def _turn(case: Case, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def _rotate_window(case: Case, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     if case.pairing == "half":
         left, right = x.chunk(2, dim=-1)
         partner = torch.cat([-right, left], dim=-1)
@@ -23,36 +24,61 @@ def _turn(case: Case, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 def _rotate(case: Case, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     if case.width == x.shape[-1]:
-        return _turn(case, x, cos, sin)
+        return _rotate_window(case, x, cos, sin)
     start = case.rotary_offset % x.shape[-1]
     end = start + case.width
-    turned = _turn(case, x[..., start:end], cos, sin)
+    rotated = _rotate_window(case, x[..., start:end], cos, sin)
     if 2 * case.width < x.shape[-1] and case.output == "inplace":
-        x[..., start:end] = turned  # a second pass over a small window beats copying the head
+        x[..., start:end] = rotated  # a second pass over a small window beats copying the head
         return x
-    return torch.cat([x[..., :start], turned, x[..., end:]], dim=-1)
+    return torch.cat([x[..., :start], rotated, x[..., end:]], dim=-1)
 
 
-def _normalize(case: Case, x: Tensor, weight: Tensor) -> Tensor:
+def _normalize(case: Case, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     rows = x.flatten(1) if case.norm == "across" else x
-    return torch.nn.functional.rms_norm(rows, list(weight.shape), weight, EPS).view(x.shape)
+    size = [rows.shape[-1]]
+    if case.layer_norm:
+        return functional.layer_norm(rows, size, weight, bias, EPS)
+    if weight is not None and (weight.ndim == 2 or weight.dtype != x.dtype):
+        return (functional.rms_norm(rows, size, None, EPS) * weight).to(x.dtype)
+    return functional.rms_norm(rows, size, weight, EPS).view(x.shape)
+
+
+def _normalize_both(case: Case, q: Tensor, k: Tensor, parameters: Sequence[Tensor]) -> Pair:
+    if case.norm == "latent":
+        latent, rotary = k.tensor_split([-case.width], dim=-1)
+        return q, torch.cat([_normalize(case, latent, parameters[0], None), rotary], dim=-1)
+    q_weight, k_weight, q_bias, k_bias = [*parameters, None, None, None, None][:4]
+    return _normalize(case, q, q_weight, q_bias), _normalize(case, k, k_weight, k_bias)
+
+
+def _quantize(x: Tensor, scales: Tensor) -> Tensor:
+    return (x / scales[:, None]).clamp(-448, 448).to(torch.float8_e4m3fn)
 
 
 def _steps(
     case: Case,
     q: Tensor,
     k: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    weights: Sequence[Tensor],
+    tables: Sequence[Tensor],
+    parameters: Sequence[Tensor],
     store: Sequence[Tensor],
+    scales: Sequence[Tensor],
 ) -> Pair:
-    if weights:
-        q, k = _normalize(case, q, weights[0]), _normalize(case, k, weights[1])
-    q, k = _rotate(case, q, cos, sin), _rotate(case, k, cos, sin)
+    if case.norm and not case.norm_after:
+        q, k = _normalize_both(case, q, k, parameters)
+    if case.width:
+        q, k = _rotate(case, q, *tables).to(q.dtype), _rotate(case, k, *tables).to(k.dtype)
+    if case.norm_after:
+        q, k = _normalize_both(case, q, k, parameters)
+    if scales:
+        q, k = _quantize(q, scales[0]), _quantize(k, scales[1])
     if store:
-        v, slots, k_cache, v_cache = store
-        k_cache[slots], v_cache[slots] = k, v
+        slots, k_cache, *values = store
+        k_cache[slots] = k.view(k_cache.dtype)
+        if values:
+            v_cache, v = values
+            v_cache[slots] = (_quantize(v, scales[1]) if scales else v).view(v_cache.dtype)
     return q, k
 
 
@@ -64,11 +90,14 @@ def _compiled_steps() -> Callable[..., Pair]:
 
 def _call(layer: Layer, steps: Callable[..., Pair]) -> Call:
     case = layer.case
-    cos, sin = (table[:, None] for table in layer.step.channel_tables)
-    caches = (cache.flatten(0, 1) for cache in layer.caches)
-    store = (layer.v, layer.step.slots, *caches) if case.store else ()
-    sin = -sin if case.adjoint else sin
-    run = partial(steps, case, layer.q, layer.k, cos, sin, layer.weights, store)
+    cos, sin = (x if x.ndim == 3 else x[:, None] for x in layer.step.channel_tables)
+    # Not every device can index FP8.
+    caches = [(x.view(torch.uint8) if case.fp8 else x).flatten(0, 1) for x in layer.caches]
+    store = [layer.step.slots, *caches, *([layer.v] if caches[1:] else [])] if caches else []
+    tables = cos, -sin if case.adjoint else sin
+    scales = (layer.q_scale, layer.k_scale) if case.fp8 else ()
+    parameters = [*layer.weights, *layer.biases]
+    run = partial(steps, case, layer.q, layer.k, tables, parameters, store, scales)
     return forward_and_backward(layer, run) if case.op == "train" else Call(run)
 
 

@@ -18,7 +18,7 @@ using Scaled = Mul<Cast<Wide, Input<0, T>, in>, Scalar<0>>;
 struct WrapToInt16 {
   ROPEKIT_OPERATION int16_t operator()(float value) const {
     namespace detail = elementwise::detail;
-    const auto bits = detail::same_bits<uint32_t>(value);
+    const auto bits = detail::bit_cast<uint32_t>(value);
     const uint32_t magnitude = bits & detail::kMagnitudeBits;
     // The value is significand * 2^(exponent - 150). Shifts that leave nothing in 16 bits are cut
     // short, which also makes NaN 0.

@@ -45,3 +45,13 @@ add_executable(program_of_0_1_0 release_0_1_0/program.c)
 target_include_directories(program_of_0_1_0 BEFORE PRIVATE release_0_1_0)
 target_link_libraries(program_of_0_1_0 PRIVATE ropekit ropekit_flags m)
 add_test(NAME program_of_0_1_0 COMMAND program_of_0_1_0)
+
+if(ROPEKIT_HAS_CUDA AND NOT ROPEKIT_SANITIZE)
+  add_executable(device_header_tests device_header/bits_test.cu)
+  set_target_properties(device_header_tests PROPERTIES CUDA_STANDARD 17)
+  target_compile_definitions(device_header_tests PRIVATE
+                             ROPEKIT_INCLUDE_FOLDER="${PROJECT_SOURCE_DIR}/include")
+  target_link_libraries(device_header_tests PRIVATE ropekit GTest::gtest_main CUDA::nvrtc)
+  add_dependencies(cuda_tests device_header_tests)
+  add_test(NAME device_header COMMAND device_header_tests)
+endif()

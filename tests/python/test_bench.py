@@ -22,7 +22,7 @@ GPU_CASES = cases_on("cuda")
 CALLS = {
     replace(case.cut(), name="", device="cpu", all_threads=False): f"{case.device}-{case.name}"
     for case in CASES
-    if case.op in ("rope", "train", "muls")
+    if case.op in ("rope", "train", "shift", "muls")
 }
 
 
@@ -33,7 +33,8 @@ def only_case(op):
 
 @pytest.mark.parametrize("case", CALLS, ids=CALLS.values())
 def test_every_case_matches_the_float64_reference(case, device):
-    rounding = max(torch.finfo(getattr(torch, case.dtype)).eps / 2, 1e-6)
+    written = torch.float8_e4m3fn if case.fp8 else getattr(torch, case.dtype)
+    rounding = max(torch.finfo(written).eps / 2, 1e-6)
     errors = {}
     for name, trial in own.VARIANTS.items():
         try:
@@ -43,11 +44,11 @@ def test_every_case_matches_the_float64_reference(case, device):
     # Rounded tables add up to sqrt(2) roundings, and the manual form rounds one product more.
     assert errors.pop("ropekit") <= 1.01 * rounding
     assert all(error <= 3.5 * rounding for error in errors.values()), errors
-    assert "ropekit/tables" in errors or case.op == "muls"
+    assert "ropekit/tables" in errors or case.op in ("muls", "shift")
     assert "ropekit/adapter" in errors or not case.adapter
 
 
-@pytest.mark.parametrize("case", CALLS, ids=CALLS.values())
+@pytest.mark.parametrize("case", [c for c in CALLS if c.op != "shift"], ids=CALLS.get)
 def test_eager_pytorch_passes_the_check(case):
     assert pytorch.VARIANTS["eager"].error(case, "cpu") <= reference.tolerance(case)
 

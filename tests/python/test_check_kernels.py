@@ -4,7 +4,7 @@ import pytest
 
 from scripts.check_kernels import complaints_about
 
-NAME = "_ZN7ropekit4cuda10run_kernelINS0_12RotateKernelINS_4core8BFloat16ELi8ENS0_9UsualCallILb0E"
+NAME = "_ZN7ropekit3gpu16ThroughputKernelINS_6device8BFloat16ELi8ENS_4core8FastPathILm1024ELm0EEEEE"
 SOUND = "griddepcontrol.wait;\n" + "ld.global.v4.u32;\n" * 4 + "st.global.v4.u32;\n" * 4
 
 

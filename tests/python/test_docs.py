@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 import sys
 
 import pytest
@@ -50,6 +51,15 @@ def test_c_and_cpp_blocks_compile_and_programs_run(page, tmp_path, library):
             run(compile_with_library(source, library))
         else:
             compile_with_library(source, library, "-c")
+
+
+@pages_with("cuda")
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_cuda_blocks_compile_with_no_flags(page, tmp_path):
+    includes = "#include <cuda_bf16.h>\n#include <ropekit/device.hpp>\n"
+    for _, code in blocks_of(page, "cuda"):
+        (tmp_path / "block.cu").write_text(includes + code)
+        run("nvcc", "-arch=sm_80", "-ptx", f"-I{ROOT}/include", "block.cu", cwd=tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -5,14 +5,6 @@
 #include "ropekit/elementwise/abi.h"
 #include "ropekit/elementwise/program.hpp"
 
-#ifdef __CUDA_ARCH__
-#define ROPEKIT_DETAIL_UNROLL _Pragma("unroll")
-#define ROPEKIT_DETAIL_NO_UNROLL _Pragma("unroll 1")
-#else
-#define ROPEKIT_DETAIL_UNROLL
-#define ROPEKIT_DETAIL_NO_UNROLL
-#endif
-
 namespace ropekit::elementwise::detail {
 
 // A packet is `lanes` neighbours in a row, which one instruction loads or stores. Two 16-byte loads
@@ -119,16 +111,16 @@ struct Kernel<Program, List<Outs...>, List<Ins...>> {
   static ROPEKIT_OPERATION void run_thread(const Parameters& p, int64_t block, int thread) {
     constexpr int kCount = kPacketsPerThread<lanes>;
     Task<lanes> tasks[kCount];
-    ROPEKIT_DETAIL_UNROLL
+    ROPEKIT_UNROLL
     for (int i = 0; i < kCount; ++i) {
       tasks[i].locate(p, (block * kCount + i) * kThreadsPerBlock + thread);
     }
     // All loads come first, since the compiler can't move one above a store that may alias it.
-    ROPEKIT_DETAIL_UNROLL
+    ROPEKIT_UNROLL
     for (int i = 0; i < kCount; ++i) {
       if (tasks[i].remaining >= lanes) tasks[i].load();
     }
-    ROPEKIT_DETAIL_UNROLL
+    ROPEKIT_UNROLL
     for (int i = 0; i < kCount; ++i) tasks[i].finish(p.scalars);
   }
 
@@ -143,10 +135,10 @@ struct Kernel<Program, List<Outs...>, List<Ins...>> {
     ROPEKIT_OPERATION void locate(const Parameters& p, int64_t packet) {
       remaining = 0;
       if (packet >= p.packets) return;
-      ROPEKIT_DETAIL_UNROLL
+      ROPEKIT_UNROLL
       for (int operand = 0; operand < kOperands; ++operand) data[operand] = p.data[operand];
       // Dense operands are one row, and need no division.
-      ROPEKIT_DETAIL_NO_UNROLL
+      ROPEKIT_NO_UNROLL
       for (int dim = p.ndim - 1; dim > 0; --dim) {
         const int64_t coordinate = divide(packet, p.dims[dim].packets, p.dims[dim].reciprocal);
         packet -= coordinate * p.dims[dim].packets;
@@ -157,7 +149,7 @@ struct Kernel<Program, List<Outs...>, List<Ins...>> {
     }
 
     ROPEKIT_OPERATION void advance(const int64_t* byte_strides, int64_t steps) {
-      ROPEKIT_DETAIL_UNROLL
+      ROPEKIT_UNROLL
       for (int operand = 0; operand < kOperands; ++operand) {
         data[operand] += steps * byte_strides[operand];
       }
@@ -173,15 +165,14 @@ struct Kernel<Program, List<Outs...>, List<Ins...>> {
 
     ROPEKIT_OPERATION void finish(const typename Program::ScalarValues& scalars) {
       if (remaining < lanes) {
-        ROPEKIT_DETAIL_NO_UNROLL
+        ROPEKIT_NO_UNROLL
         for (int i = 0; i < remaining && i < lanes - 1; ++i) Program::run_element(data, i, scalars);
         return;
       }
       [[maybe_unused]] const Values<Unpacked<Ins, lanes>...> in{
-          {same_bits<typename Unpacked<Ins, lanes>::Type>(
-              value_of<Packed<Ins, lanes>>(inputs))}...};
+          {bit_cast<typename Unpacked<Ins, lanes>::Type>(value_of<Packed<Ins, lanes>>(inputs))}...};
       Values<Unpacked<Outs, lanes>...> out;
-      ROPEKIT_DETAIL_UNROLL
+      ROPEKIT_UNROLL
       for (int i = 0; i < lanes; ++i) {
         typename Program::Registers registers;
         ((value_of<Ins>(registers) = value_of<Unpacked<Ins, lanes>>(in).lane[i]), ...);
@@ -191,7 +182,7 @@ struct Kernel<Program, List<Outs...>, List<Ins...>> {
          ...);
       }
       ((memory<Outs>() =
-            same_bits<typename Packed<Outs, lanes>::Type>(value_of<Unpacked<Outs, lanes>>(out))),
+            bit_cast<typename Packed<Outs, lanes>::Type>(value_of<Unpacked<Outs, lanes>>(out))),
        ...);
     }
   };
@@ -220,6 +211,3 @@ const char* launch(const ropekit_detail_loops* loops, const void* scalars, void*
 #endif
 
 }  // namespace ropekit::elementwise::detail
-
-#undef ROPEKIT_DETAIL_UNROLL
-#undef ROPEKIT_DETAIL_NO_UNROLL

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "ropekit/device/numbers.hpp"
 #include "ropekit/ropekit.h"
 
 // Marks a function that an element-wise graph may call, on the CPU or on a GPU.
@@ -45,3 +46,10 @@ inline constexpr int32_t kDType = std::is_same_v<T, float>              ? ROPEKI
 
 }  // namespace detail
 }  // namespace ropekit::elementwise
+
+namespace ropekit::device {
+template <>
+inline constexpr Format kFormatOf<elementwise::Float16> = Format::float16;
+template <>
+inline constexpr Format kFormatOf<elementwise::BFloat16> = Format::bfloat16;
+}  // namespace ropekit::device
