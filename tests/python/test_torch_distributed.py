@@ -218,7 +218,7 @@ SCENARIOS = {
     "the example": example,
 }
 # The first release of PyTorch that has what these need.
-FIRST_RELEASE = {"FSDP2": (2, 6), "the example": (2, 5)}
+FIRST_RELEASE = {"FSDP2": (2, 8), "the example": (2, 5)}
 
 
 def work(rank, folder):
