@@ -4,7 +4,7 @@ from ropekit import _routes
 from ropekit._apply import apply
 from ropekit._core import version as __version__
 from ropekit._include import get_include
-from ropekit._process import check, info, set_num_threads, synchronize
+from ropekit._process import check, info, preload, set_num_threads, synchronize
 from ropekit._rope import Rope
 from ropekit._stages import Norm, Store
 from ropekit._zigzag import zigzag_positions
@@ -18,6 +18,7 @@ __all__ = [
     "check",
     "get_include",
     "info",
+    "preload",
     "set_num_threads",
     "synchronize",
     "zigzag_positions",

@@ -8,6 +8,8 @@ from ropekit._arrays import Array
 
 # The results for q and for k. The second is None without k.
 Pair: TypeAlias = tuple[Array, Array]
+# A number, or an array with one value or one per head.
+Scale: TypeAlias = Any
 
 
 class Call(NamedTuple):
@@ -42,21 +44,33 @@ class Call(NamedTuple):
     offset: int = 0  # adds to `offsets`, for routes on which that must be a tensor
     q_out: Array = None
     k_out: Array = None
+    q_out_scale: Scale = None
+    k_out_scale: Scale = None
 
     # Norm
     q_weight: Array = None
     k_weight: Array = None
     eps: float = 0.0
     weight_offset: float = 0.0
+    kind: str = "rms"
+    q_bias: Array = None
+    k_bias: Array = None
     over: str | None = None
+    after: bool = False
+    q_without_weight: bool = False  # a weight of 1
+    k_without_weight: bool = False
+    # Round to the data's type where a model's own code does: between the normalised value and its
+    # weight, and between the norm and the rotation. rounding="eager" needs the second.
+    round_before_weight: bool = False
+    round_between: bool = False
 
     # Store
     k_cache: Array = None
     slots: Array = None
     v: Array = None
     v_cache: Array = None
-    k_scale: float | None = None
-    v_scale: float | None = None
+    k_scale: Scale = None
+    v_scale: Scale = None
 
 
 FIELDS = Call._fields

@@ -42,6 +42,16 @@ def synchronize(device: object = None) -> None:
         _core.synchronize(index)
 
 
+def preload(device: object = None) -> None:
+    """Loads the GPU kernels now, since CUDA may wait for running work when it loads one later.
+
+    ``device`` is as for `check`, but the default is the current GPU, if there is one.
+    """
+    index = _cuda_index(device)
+    if index is not None and (device is not None or _core.info()["cuda_devices"] > 0):
+        _core.preload(index)
+
+
 def set_num_threads(n: int) -> None:
     """Sets how many threads a large CPU call uses. The default is OpenMP's own."""
     _core.set_num_threads(n)

@@ -32,6 +32,7 @@ class Rope(RopeSettings):
         adjoint: bool = False,
         inplace: bool = False,
         out: Array | tuple[Array, Array] | None = None,
+        out_scale: float | Array | tuple[Any, Any] | None = None,
         norm: Norm | None = None,
         store: Store | None = None,
     ) -> Any:
@@ -42,9 +43,9 @@ class Rope(RopeSettings):
         The other arguments and the result are those of `ropekit.apply`.
         """
         run = _routes.traced_call if _routes.is_compiling() else _core.call
-        # After the first three, these are the leading fields of a `Call`.
+        # After the first four, these are the leading fields of a `Call`.
         return run(
-            out, norm, store,
+            out, out_scale, norm, store,
             q, k, layout, positions, offsets, cu_seqlens, adjoint, inplace, self, seq_len,
         )  # fmt: skip
 
@@ -62,9 +63,10 @@ class Rope(RopeSettings):
     def shift(
         self, k_cache: Array, slots: Array, delta: int | Array, *, seq_len: int | None = None
     ) -> None:
-        """Moves the cached keys in ``slots`` by ``delta`` positions, in place.
+        """Moves the cached keys in ``slots`` by ``delta`` positions, on every axis, in place.
 
-        ``k_cache`` is ``[pages, page_size, heads, head_size]``. Negative slots are skipped, and no
-        other may repeat. ``delta`` is an int or one per slot. The amplitude is not applied again.
+        ``k_cache`` is ``[pages, page_size, heads, head_size]``, in any data type or FP8. Negative
+        slots are skipped. ``delta`` is an int or one per slot. A slot that repeats moves once, and
+        two different deltas for it are an error. The amplitude is not applied again.
         """
         _routes.routes_for((k_cache, slots, delta)).shift(self, k_cache, slots, delta, seq_len)

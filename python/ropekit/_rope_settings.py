@@ -45,6 +45,16 @@ def _keywords_json(**keywords: Any) -> str:
     return "{" + ", ".join(members) + "}"
 
 
+def _length_of(seq_len: Any) -> int:
+    """The C ABI reads 0 as "not given"."""
+    if seq_len is None:
+        return 0
+    length = index_of(seq_len, "seq_len")
+    if not 0 < length < 2**63:
+        raise ValueError(f"seq_len must be in [1, 2^63), but got {length}")
+    return length
+
+
 def _config_value(value: Any) -> Any:
     """A config may hold anything, such as a dtype, in the keys that don't concern RoPE."""
     if hasattr(value, "to_dict"):
@@ -108,7 +118,8 @@ class RopeSettings:
         attention_factor: The amplitude on cos and sin, beside ``inv_freq``.
         axes: For each pair, the position axis that drives it.
         pairing: ``"half"``, ``"interleaved"`` or ``"interleaved_to_half"``.
-        rotary_dim: How many channels turn, up to 512. The whole head by default.
+        rotary_dim: How many channels turn, up to 512. The whole head by default, and 0 for a layer
+            without RoPE.
         rotary_offset: The first channel that turns. A negative one counts from the head's end.
         blocks: Pairs form inside each of this many equal blocks of the window.
     """
@@ -204,11 +215,14 @@ class RopeSettings:
 
     def frequencies(self, seq_len: int | None = None) -> npt.NDArray[np.float64]:
         """Each pair's radians per position, for a sequence of ``seq_len`` or a short one."""
-        if seq_len is not None:
-            seq_len = index_of(seq_len, "seq_len")
-            if not 0 < seq_len < 2**63:
-                raise ValueError(f"seq_len must be in [1, 2^63), but got {seq_len}")
-        return np.array(self._native.frequencies(seq_len or 0), dtype=np.float64)
+        return np.array(self._native.frequencies(_length_of(seq_len)), dtype=np.float64)
+
+    def device_frequencies(self, seq_len: int | None = None) -> bytes:
+        """The ``ropekit_device_frequencies`` that a kernel passes to ``ropekit/device.hpp``.
+
+        ``seq_len`` is as in a call, so dynamic NTK and LongRoPE require it.
+        """
+        return self._native.device_frequencies(_length_of(seq_len))
 
     @property
     def head_dim(self) -> int:

@@ -20,24 +20,26 @@ _torch_error: Exception | None = None
 is_compiling: Callable[[], bool] = bool
 
 
-def traced_call(out: Any, norm: Norm | None, store: Store | None, *fields: Any) -> Any:
+def traced_call(
+    out: Any, out_scale: Any, norm: Norm | None, store: Store | None, *fields: Any
+) -> Any:
     """`_core.call` for torch.compile, which can't look into the extension."""
-    call = complete(Call(*fields), out, norm, store)
+    call = complete(Call(*fields), out, out_scale, norm, store)
     results = _torch_routes.rotate(call)
     return results[0] if call.k is None else results
 
 
-def complete(call: Call, out: Any, norm: Norm | None, store: Store | None) -> Call:
-    """The call with the fields that these three arguments give."""
+def complete(call: Call, out: Any, out_scale: Any, norm: Norm | None, store: Store | None) -> Call:
+    """The call with the fields that these four arguments give."""
     if call.layout is None and call.positions is None and call.cu_seqlens is None and store is None:
         _refuse_unnamed_layout(call.q)
     fields = {} if norm is None else norm_fields(norm)
     if norm is not None and (is_module(norm.q_weight) or is_module(norm.k_weight)):
-        fields.update(torch_routes().modules.norm_fields(norm, call))
+        fields.update(torch_routes().modules.norm_fields(norm, replace(call, fields)))
     if store is not None:
         fields.update(store_fields(store))
-    if out is not None:
-        fields.update(out_fields(out, call.k is not None, call.inplace))
+    if out is not None or out_scale is not None:
+        fields.update(out_fields(out, out_scale, call.k is not None, call.inplace))
     return replace(call, fields)
 
 

@@ -12,27 +12,42 @@ BY_SHAPE = "by_shape"
 
 @dataclass(frozen=True, eq=False)
 class Norm:
-    """RMS norm before the rotation, times ``weight + weight_offset``.
+    """A norm beside the rotation: ``normalised * (weight + weight_offset) + bias``.
 
     Args:
-        q_weight, k_weight: Arrays, or ``torch.nn.RMSNorm`` modules, whose weight and eps are read
-            at each call. ``k_weight`` is given exactly when k is.
-        eps: Required beside an array.
-        over: ``"head"`` normalises each head, and is the default for a weight of ``[head_size]``.
-            ``"heads"`` normalises a token's heads together, and is the default for one of
-            ``[heads * head_size]``. A weight of ``[heads, head_size]`` must name one.
+        q_weight, k_weight: Each is an array; or ``1`` for a norm without a weight; or a
+            ``torch.nn.RMSNorm`` or ``torch.nn.LayerNorm``, whose kind, weight, bias and eps are
+            read at each call. ``k_weight`` is given exactly when k is. A ``q_weight`` of None
+            leaves q without a norm.
+        eps: Required without a module.
+        kind: ``"rms"``, or ``"layer"``, which first subtracts the mean.
+        q_bias, k_bias: Shaped like the weights.
+        over: ``"head"`` normalises each head, and is the default for a weight of ``[head_size]``
+            and for ``1``. ``"heads"`` normalises a token's heads together, and is the default for
+            one of ``[heads * head_size]``. A weight of ``[heads, head_size]`` must name one.
+            ``"unrotated"`` normalises only each head's channels outside the window.
+        after: The norm follows the rotation.
     """
 
-    q_weight: Array
+    q_weight: Array | None
     k_weight: Array | None = None
     _: KW_ONLY
     eps: float | None = None
     weight_offset: float = 0.0
+    kind: str = "rms"
+    q_bias: Array | None = None
+    k_bias: Array | None = None
     over: str | None = None
+    after: bool = False
 
     def __post_init__(self) -> None:
-        if self.eps is None and not is_module(self.q_weight):
-            raise TypeError("Norm needs eps, unless its weights are torch.nn.RMSNorm modules")
+        has_module = is_module(self.q_weight) or is_module(self.k_weight)
+        if self.eps is None and not has_module:
+            raise TypeError("Norm needs eps, unless its weights are torch.nn modules")
+        if has_module and self.weight_offset != 0:
+            raise ValueError(
+                f"weight_offset must be 0 beside a torch.nn module, but got {self.weight_offset}"
+            )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "over" not in state:
@@ -46,7 +61,8 @@ class Store:
     """Also writes the rotated k, and v, to row ``slot % page_size`` of page ``slot // page_size``.
 
     Caches are ``[pages, page_size, heads, head_size]`` views in any data type or FP8, and hold
-    ``value / scale``. A negative slot marks padding: its token passes through and is not stored.
+    ``value / scale``. A scale is a number, or an array on the data's device with one value or one
+    per head. A negative slot marks padding: its token passes through and is not stored.
     """
 
     k_cache: Array
@@ -54,8 +70,8 @@ class Store:
     _: KW_ONLY
     v: Array | None = None
     v_cache: Array | None = None
-    k_scale: float | None = None
-    v_scale: float | None = None
+    k_scale: float | Array | None = None
+    v_scale: float | Array | None = None
 
 
 # Each is also a field of a Call.
@@ -68,12 +84,21 @@ def is_module(weight: object) -> bool:
     return weight is not None and not is_torch(weight) and hasattr(weight, "forward")
 
 
+def _given(stage: Any, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: getattr(stage, name) for name in names if getattr(stage, name) is not None}
+
+
 def norm_fields(norm: Norm) -> dict[str, Any]:
     if not isinstance(norm, Norm):
         raise TypeError(f"norm must be a ropekit.Norm, but got {type(norm).__name__}")
-    if norm.q_weight is None:
-        raise TypeError("q_weight must be an array or a torch.nn.RMSNorm, but got None")
-    given = {name: getattr(norm, name) for name in _NORM_FIELDS}
+    if norm.q_weight is None and norm.k_weight is None:
+        raise TypeError("q_weight must be an array, 1 or a module, but got None without a k_weight")
+    given = _given(norm, _NORM_FIELDS)
+    for operand, weight in (("q", norm.q_weight), ("k", norm.k_weight)):
+        if isinstance(weight, (int, float)) and not isinstance(weight, bool):
+            if weight != 1:
+                raise ValueError(f"{operand}_weight may be the number 1 only, but got {weight}")
+            given.update({f"{operand}_weight": None, f"{operand}_without_weight": True})
     return {**given, **flat_weights(norm)} if norm.over == BY_SHAPE else given
 
 
@@ -91,17 +116,29 @@ def store_fields(store: Store) -> dict[str, Any]:
         raise TypeError(f"store must be a ropekit.Store, but got {type(store).__name__}")
     if store.k_cache is None:
         raise TypeError("k_cache must be an array, but got None")
-    return {name: getattr(store, name) for name in _STORE_FIELDS}
+    return _given(store, _STORE_FIELDS)
 
 
-def out_fields(out: Any, has_k: bool, inplace: bool) -> dict[str, Any]:
+def _per_operand(value: Any, name: str, has_k: bool, what: str) -> dict[str, Any]:
+    """The fields for an argument in the form of the result."""
+    is_pair = isinstance(value, (tuple, list))
+    if not has_k and not is_pair:
+        return {f"q_{name}": value}
+    if has_k and is_pair and len(value) == 2:
+        return {f"q_{name}": value[0], f"k_{name}": value[1]}
+    wanted = f"a pair of {what}s, for q and k" if has_k else f"one {what}, since k is omitted"
+    got = f"a {type(value).__name__} of {len(value)}" if is_pair else type(value).__name__
+    raise TypeError(f"{name} must be {wanted}, but got {got}")
+
+
+def out_fields(out: Any, out_scale: Any, has_k: bool, inplace: bool) -> dict[str, Any]:
+    if out is None:
+        raise ValueError("out_scale needs out, which was not given")
     if inplace:
         raise ValueError("inplace=True and out cannot be given together")
-    is_pair = isinstance(out, (tuple, list))
-    if not has_k and not is_pair:
-        return {"q_out": out}
-    if has_k and is_pair and len(out) == 2 and out[0] is not None and out[1] is not None:
-        return {"q_out": out[0], "k_out": out[1]}
-    wanted = "a pair of arrays, for q and k" if has_k else "one array, since k is omitted"
-    got = f"a {type(out).__name__} of {len(out)}" if is_pair else type(out).__name__
-    raise TypeError(f"out must be {wanted}, but got {got}")
+    given = _per_operand(out, "out", has_k, "array")
+    if has_k and (given["q_out"] is None or given["k_out"] is None):
+        raise TypeError("out must be a pair of arrays, for q and k, but holds None")
+    if out_scale is not None:
+        given.update(_per_operand(out_scale, "out_scale", has_k, "scale"))
+    return given

@@ -44,14 +44,24 @@ int32_t choice_of(nb::handle value, const char* name,
 }
 
 // Reads a record's fields as the C ABI's types. An error names the field.
-class Fields : public Record {
+class Fields {
  public:
   explicit Fields(const Record& record, const CheckedViews* views = nullptr)
-      : Record(record), views_(views) {}
+      : record_(record), views_(views) {}
+
+  template <Name kName>
+  [[nodiscard]] nb::handle get() const {
+    return record_.get<kName>();
+  }
+
+  template <Name kName>
+  [[nodiscard]] bool has() const {
+    return record_.has<kName>();
+  }
 
   template <Name kName>
   [[nodiscard]] bool flag() const {
-    return static_cast<bool>(nb::bool_(get<kName>()));
+    return !get<kName>().is(Py_False) && static_cast<bool>(nb::bool_(get<kName>()));
   }
 
   template <Name kName>
@@ -76,7 +86,20 @@ class Fields : public Record {
     return choice_of(get<kName>(), kName.text, std::array{choices...});
   }
 
+  // A scale is a number or an array. Either stays as it is unless it is given.
+  template <Name kName>
+  void read_scale(double& number, ropekit_tensor& array, const char* name = kName.text) const {
+    if (!has<kName>()) return;
+    if (has_length(get<kName>())) {
+      array = view<kName>(Use::read, name);
+      return;
+    }
+    number = real_of(get<kName>(), name);
+    core::require(number != 0, name, " must be finite and not zero in float32, but got 0");
+  }
+
  private:
+  const Record& record_;
   const CheckedViews* views_;
 };
 
@@ -120,6 +143,14 @@ void broadcast_offsets(ropekit_call& call) {
   }
 }
 
+// In Python, 0 means no rotation and None the whole head.
+int64_t rotary_dim_of(nb::handle value) {
+  if (value.is_none()) return 0;
+  const int64_t width = integer_of(value, "rotary_dim");
+  core::require(width >= 0, "rotary_dim must be positive, or 0 for no rotation, but got ", width);
+  return width == 0 ? int64_t{ROPEKIT_NO_ROTATION} : width;
+}
+
 // The call's Rope, or else its tables.
 class Angles {
  public:
@@ -136,7 +167,7 @@ class Angles {
         .window = {.pairing =
                        record.choice<"pairing">("half", "interleaved", "interleaved_to_half"),
                    .blocks = static_cast<int32_t>(record.positive<"blocks">(INT32_MAX)),
-                   .rotary_dim = record.positive<"rotary_dim">(),
+                   .rotary_dim = rotary_dim_of(record.get<"rotary_dim">()),
                    .rotary_offset = integer_of(record.get<"rotary_offset">(), "rotary_offset")},
         .rounding = record.choice<"rounding">("once", "eager")};
   }
@@ -173,26 +204,44 @@ ropekit_call call_of(const Fields& record, const Tensor& q, const Tensor& k) {
   return call;
 }
 
+bool has_norm(const Fields& record) {
+  return record.has<"q_weight">() || record.has<"k_weight">() ||
+         record.flag<"q_without_weight">() || record.flag<"k_without_weight">();
+}
+
 ropekit_norm norm_of(const Fields& record) {
+  const auto bit = [](bool is_set, uint64_t flag) { return is_set ? flag : 0; };
   return {.struct_size = sizeof(ropekit_norm),
           .q_weight = record.view<"q_weight">(),
           .k_weight = record.view<"k_weight">(),
           .eps = record.real<"eps">(),
           .weight_offset = record.real<"weight_offset">(),
-          .over = record.has<"over">() ? ROPEKIT_OVER_HEAD + record.choice<"over">("head", "heads")
-                                       : ROPEKIT_OVER_DEFAULT};
+          .over = record.has<"over">()
+                      ? ROPEKIT_OVER_HEAD + record.choice<"over">("head", "heads", "unrotated")
+                      : ROPEKIT_OVER_DEFAULT,
+          .kind = record.choice<"kind">("rms", "layer"),
+          .q_bias = record.view<"q_bias">(),
+          .k_bias = record.view<"k_bias">(),
+          .flags = bit(record.flag<"after">(), ROPEKIT_NORM_AFTER) |
+                   bit(record.flag<"q_without_weight">(), ROPEKIT_NORM_Q_WITHOUT_WEIGHT) |
+                   bit(record.flag<"k_without_weight">(), ROPEKIT_NORM_K_WITHOUT_WEIGHT) |
+                   bit(record.flag<"round_before_weight">(), ROPEKIT_NORM_ROUND_BEFORE_WEIGHT) |
+                   bit(record.flag<"round_between">(), ROPEKIT_NORM_ROUND_BETWEEN)};
 }
 
 ropekit_store store_of(const Fields& record) {
   core::require(record.has<"v">() || !record.has<"v_scale">(),
                 "v_scale needs v, which was not given");
-  return {.struct_size = sizeof(ropekit_store),
-          .k_cache = record.view<"k_cache">(Use::write),
-          .slots = record.view<"slots">(),
-          .v = record.view<"v">(),
-          .v_cache = record.view<"v_cache">(Use::write),
-          .k_scale = record.has<"k_scale">() ? record.real<"k_scale">() : 1.0,
-          .v_scale = record.has<"v_scale">() ? record.real<"v_scale">() : 1.0};
+  ropekit_store store{.struct_size = sizeof(ropekit_store),
+                      .k_cache = record.view<"k_cache">(Use::write),
+                      .slots = record.view<"slots">(),
+                      .v = record.view<"v">(),
+                      .v_cache = record.view<"v_cache">(Use::write),
+                      .k_scale = 1,
+                      .v_scale = 1};
+  record.read_scale<"k_scale">(store.k_scale, store.k_scales);
+  record.read_scale<"v_scale">(store.v_scale, store.v_scales);
+  return store;
 }
 
 // A new array like `array`, and its view; or None for None.
@@ -220,7 +269,8 @@ void without_gil(const Function& function) {
 }
 
 nb::tuple backward(nb::handle fields, nb::handle q_out_grad, nb::handle k_out_grad) {
-  const Fields record{Record(fields)};
+  const Record call_record(fields);
+  const Fields record(call_record);
   const Tensor q = record.view<"q">();
   const Tensor k = record.view<"k">();
   const Angles angles(record);
@@ -234,13 +284,13 @@ nb::tuple backward(nb::handle fields, nb::handle q_out_grad, nb::handle k_out_gr
                           .workspace_bytes = norm_backward_workspace(call)};
   const nb::object workspace =
       allocate_workspace(record.get<"q">(), grads.workspace_bytes, grads.workspace);
-  nb::tuple results =
-      nb::make_tuple(allocate_like(record.get<"q">(), q, "q", grads.q_grad),
-                     allocate_like(record.get<"k">(), k, "k", grads.k_grad),
-                     allocate_like(record.get<"q_weight">(), record.view<"q_weight">(), "q_weight",
-                                   grads.q_weight_grad),
-                     allocate_like(record.get<"k_weight">(), record.view<"k_weight">(), "k_weight",
-                                   grads.k_weight_grad));
+  nb::tuple results = nb::make_tuple(
+      allocate_like(record.get<"q">(), q, "q", grads.q_grad),
+      allocate_like(record.get<"q_weight">(), norm.q_weight, "q_weight", grads.q_weight_grad),
+      allocate_like(record.get<"q_bias">(), norm.q_bias, "q_bias", grads.q_bias_grad),
+      allocate_like(record.get<"k">(), k, "k", grads.k_grad),
+      allocate_like(record.get<"k_weight">(), norm.k_weight, "k_weight", grads.k_weight_grad),
+      allocate_like(record.get<"k_bias">(), norm.k_bias, "k_bias", grads.k_bias_grad));
   without_gil([&] { return ropekit_norm_backward(angles.rope(), angles.tables(), &call, &grads); });
   return results;
 }
@@ -297,7 +347,7 @@ nb::object rotate(const Record& call_record, const CheckedViews& views) {
   call.flags = record.flag<"adjoint">() ? ROPEKIT_ADJOINT : 0;
   ropekit_norm norm;
   ropekit_store store;
-  if (record.has<"q_weight">()) call.norm = &(norm = norm_of(record));
+  if (has_norm(record)) call.norm = &(norm = norm_of(record));
   if (record.has<"k_cache">()) call.store = &(store = store_of(record));
 
   const bool allocates = !inplace && !record.has<"q_out">();
@@ -309,6 +359,8 @@ nb::object rotate(const Record& call_record, const CheckedViews& views) {
   } else if (!inplace) {
     call.q_out = record.view<"q_out">(Use::write, "q's out");
     call.k_out = record.view<"k_out">(Use::write, "k's out");
+    record.read_scale<"q_out_scale">(call.q_out_scale, call.q_out_scales, "q's out_scale");
+    record.read_scale<"k_out_scale">(call.k_out_scale, call.k_out_scales, "k's out_scale");
   }
 
   without_gil([&] {

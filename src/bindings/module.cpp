@@ -74,6 +74,7 @@ NB_MODULE(_core, module) {
   module.def("set_num_threads", set_num_threads, nb::arg().none());
   module.def("check", ropekit::check);
   module.def("synchronize", ropekit::synchronize, nb::call_guard<nb::gil_scoped_release>());
+  module.def("preload", ropekit::preload, nb::call_guard<nb::gil_scoped_release>());
   ropekit::python::bind_rope(module);
   ropekit::python::bind_routes(module);
   ropekit::python::bind_calls(module);

@@ -40,6 +40,12 @@ std::string describe_config(const nb::bytes& source, bool is_path, const std::st
   return describe(frequencies::read_model_rope(config_of(source, is_path, overrides)));
 }
 
+nb::bytes device_frequencies(const Rope& rope, int64_t seq_len) {
+  ropekit_device_frequencies result;
+  detail::throw_if_failed(ropekit_rope_device_frequencies(rope.handle(), seq_len, &result));
+  return nb::bytes(&result, sizeof result);
+}
+
 }  // namespace
 
 void bind_rope(nb::module_& module) {
@@ -51,6 +57,7 @@ void bind_rope(nb::module_& module) {
       .def("axes", [](const Rope& rope) { return rope.handle()->axes; })
       .def("attention_factor", &Rope::attention_factor)
       .def("softmax_factor", &Rope::softmax_factor)
+      .def("device_frequencies", device_frequencies)
       .def("frequencies", &Rope::frequencies);
 }
 

@@ -13,20 +13,18 @@ namespace {
 
 enum Route : int { kDirect, kAutograd, kOps };
 
-// For messages. A Call has names for its fields, and a plain tuple has none.
-const char* name_of(nb::handle arguments, Py_ssize_t index) {
-  if (PyTuple_CheckExact(arguments.ptr())) return "an argument";
-  const nb::handle names = imported<"ropekit._call", "FIELDS">();
-  return PyUnicode_AsUTF8(PyTuple_GET_ITEM(names.ptr(), index));
+// For messages.
+const char* field_name(size_t index) {
+  return PyUnicode_AsUTF8(items_of(imported<"ropekit._call", "FIELDS">())[index]);
 }
 
-Route route_of(nb::handle arguments, CheckedViews& views) {
+Route route_of(std::span<PyObject* const> values, bool are_fields, CheckedViews& views) {
   bool has_tensor = false;
   bool has_other_array = false;
   bool records_gradients = false;
   bool needs_gradient = false;
-  for (Py_ssize_t index = 0, count = PyTuple_GET_SIZE(arguments.ptr()); index < count; ++index) {
-    const nb::handle value = PyTuple_GET_ITEM(arguments.ptr(), index);
+  for (size_t index = 0; index < values.size(); ++index) {
+    const nb::handle value = values[index];
     if (value.is_none()) continue;
     const Kind kind = kind_of(value);
     if (kind == Kind::torch_subclass) return kOps;
@@ -39,7 +37,7 @@ Route route_of(nb::handle arguments, CheckedViews& views) {
       has_tensor = true;
       records_gradients = torch::is_grad_enabled();
     }
-    const char* name = name_of(arguments, index);
+    const char* name = are_fields ? field_name(index) : "an argument";
     ropekit_tensor& view = views.add(value);
     if (!try_view(value, name, view) || !torch::value_is_in_memory(value, view, name)) return kOps;
     needs_gradient = needs_gradient || (records_gradients && torch::requires_grad(value));
@@ -51,7 +49,7 @@ Route route_of(nb::handle arguments, CheckedViews& views) {
 
 nb::object dispatch(const Record& record) {
   CheckedViews views;
-  switch (route_of(record.tuple(), views)) {
+  switch (route_of(record.given(), true, views)) {
     case kDirect: return rotate(record, views);
     case kAutograd: return imported<"ropekit._torch.autograd", "rotate">()(record.tuple());
     default: return imported<"ropekit._torch.routes", "rotate_by_ops">()(record.tuple());
@@ -60,15 +58,58 @@ nb::object dispatch(const Record& record) {
 
 bool is_array(nb::handle value) { return kind_of(value) != Kind::not_an_array; }
 
-// A Norm's or a Store's attributes have the names of the record's fields.
+// A Norm's or a Store's attributes have the names of the record's fields. None is "not given".
 void copy_attributes(Record& record, nb::handle stage) {
   const auto attributes = nb::borrow<nb::dict>(attribute<"__dict__">(stage));
-  for (const auto [name, value] : attributes) record.set(name, value);
+  for (const auto [name, value] : attributes) {
+    if (!value.is_none()) record.set(name, value);
+  }
 }
 
-// Adds `out`, `norm` and `store` in their usual forms. For any other form, and for every mistake,
-// it returns false and ropekit._routes.complete has the last word.
-bool complete_quickly(Record& record, nb::handle out, nb::handle norm, nb::handle store) {
+// Turns a weight of 1 into its flag. Returns whether what remains is an array or None.
+template <Name kWeight, Name kWithoutWeight>
+bool complete_weight(Record& record) {
+  const nb::handle weight = record.get<kWeight>();
+  if (weight.is_none() || is_array(weight)) return true;
+  if (!PyLong_CheckExact(weight.ptr()) || !weight.equal(nb::int_(1))) return false;
+  record.set<kWeight>(Py_None);
+  record.set<kWithoutWeight>(Py_True);
+  return true;
+}
+
+bool complete_norm(Record& record, nb::handle norm) {
+  if (!norm.type().is(imported<"ropekit._stages", "Norm">())) return false;
+  copy_attributes(record, norm);
+  return (record.has<"q_weight">() || record.has<"k_weight">()) &&
+         complete_weight<"q_weight", "q_without_weight">(record) &&
+         complete_weight<"k_weight", "k_without_weight">(record) &&
+         !(record.has<"over">() &&
+           record.get<"over">().equal(imported<"ropekit._stages", "BY_SHAPE">()));
+}
+
+// For an argument in the form of the result: one value, or with k a pair.
+template <Name kOfQ, Name kOfK>
+bool complete_pair(Record& record, nb::handle value) {
+  if (!record.has<"k">()) {
+    record.set<kOfQ>(value);
+    return PyFloat_Check(value.ptr()) || is_array(value);
+  }
+  if (!PyTuple_CheckExact(value.ptr()) || items_of(value).size() != 2) return false;
+  record.set<kOfQ>(items_of(value)[0]);
+  record.set<kOfK>(items_of(value)[1]);
+  return record.has<kOfQ>() && record.has<kOfK>();
+}
+
+// The arguments of a public call that are no fields of its record.
+struct Stages {
+  static constexpr size_t kCount = 4;
+  nb::handle out, out_scale, norm, store;
+};
+
+// Adds them in their usual forms. For any other form, and for every mistake, it returns false and
+// ropekit._routes.complete has the last word.
+bool complete_quickly(Record& record, const Stages& stages) {
+  const auto& [out, out_scale, norm, store] = stages;
   if (!store.is_none()) {
     if (!store.type().is(imported<"ropekit._stages", "Store">())) return false;
     copy_attributes(record, store);
@@ -76,37 +117,21 @@ bool complete_quickly(Record& record, nb::handle out, nb::handle norm, nb::handl
   } else if (!record.has<"layout">() && !record.has<"positions">() && !record.has<"cu_seqlens">()) {
     return false;
   }
-  if (!norm.is_none()) {
-    if (!norm.type().is(imported<"ropekit._stages", "Norm">())) return false;
-    copy_attributes(record, norm);
-    if (!is_array(record.get<"q_weight">()) ||
-        (record.has<"k_weight">() && !is_array(record.get<"k_weight">())) ||
-        (record.has<"over">() &&
-         record.get<"over">().equal(imported<"ropekit._stages", "BY_SHAPE">()))) {
-      return false;
-    }
-  }
-  if (out.is_none()) return true;
-  if (!record.get<"inplace">().is(Py_False)) return false;
-  if (!record.has<"k">()) {
-    record.set(interned<"q_out">(), out);
-    return is_array(out);
-  }
-  if (!PyTuple_CheckExact(out.ptr()) || PyTuple_GET_SIZE(out.ptr()) != 2) return false;
-  record.set(interned<"q_out">(), PyTuple_GET_ITEM(out.ptr(), 0));
-  record.set(interned<"k_out">(), PyTuple_GET_ITEM(out.ptr(), 1));
-  return record.has<"q_out">() && record.has<"k_out">();
+  if (!norm.is_none() && !complete_norm(record, norm)) return false;
+  if (out.is_none()) return out_scale.is_none();
+  return record.get<"inplace">().is(Py_False) && complete_pair<"q_out", "k_out">(record, out) &&
+         (out_scale.is_none() || complete_pair<"q_out_scale", "k_out_scale">(record, out_scale));
 }
 
-// `apply` and a Rope's call. It takes out, norm, store, and the leading fields of a Call.
+// `apply` and a Rope's call. It takes the Stages, and then the leading fields of a Call.
 nb::object call(std::span<PyObject* const> arguments) {
-  core::require_type(arguments.size() > 3, "expected out, norm, store and q");
-  const nb::handle out = arguments[0];
-  const nb::handle norm = arguments[1];
-  const nb::handle store = arguments[2];
-  Record record(arguments.subspan(3));
-  if (!complete_quickly(record, out, norm, store)) {
-    record = Record(imported<"ropekit._routes", "complete">()(record.tuple(), out, norm, store));
+  core::require_type(arguments.size() > Stages::kCount, "expected the stages and q");
+  const Stages stages{arguments[0], arguments[1], arguments[2], arguments[3]};
+  const auto leading = arguments.subspan(Stages::kCount);
+  Record record(leading);
+  if (!complete_quickly(record, stages)) {
+    record = Record(imported<"ropekit._routes", "complete">()(
+        Record(leading).tuple(), stages.out, stages.out_scale, stages.norm, stages.store));
   }
   const nb::object results = dispatch(record);
   return record.has<"k">() ? results : nb::object(results[0]);
@@ -130,7 +155,7 @@ void bind_routes(nb::module_& module) {
   module.attr("OPS") = static_cast<int>(kOps);
   module.def("route_of", [](const nb::tuple& values) -> int {
     CheckedViews views;
-    return route_of(values, views);
+    return route_of(items_of(values), !PyTuple_CheckExact(values.ptr()), views);
   });
   module.def("dispatch", [](nb::handle fields) { return dispatch(Record(fields)); });
   static PyMethodDef definition{

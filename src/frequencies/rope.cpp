@@ -13,6 +13,7 @@ core::Geometry make_geometry(const Settings& settings, const std::vector<int32_t
   core::Geometry geometry{.head_dim = settings.head_dim,
                           .window = settings.window,
                           .needs_positions = settings.axial_widths.size() > 1};
+  geometry.window.rotary_dim = settings.rotary_dim();
   for (size_t pair = 0; pair < axes.size(); ++pair) {
     geometry.axis_of_pair.at(pair) = static_cast<uint8_t>(axes[pair]);
     geometry.axis_count = std::max(geometry.axis_count, axes[pair] + 1);

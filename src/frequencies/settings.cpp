@@ -36,11 +36,12 @@ void complete_window(Settings& settings) {
     if (settings.head_dim == 0) settings.head_dim = total;
     if (window.rotary_dim == 0) window.rotary_dim = total;
     require(window.rotary_dim == total, "rotary_dim must be the sum of the axial widths, ", total,
-            ", but got ", window.rotary_dim);
+            ", but got ", settings.rotary_dim());
   }
   require(settings.head_dim > 0 && settings.head_dim <= kMaxHeadDim, "head_dim must be in [1, ",
           kMaxHeadDim, "], but got ", settings.head_dim);
   window = core::complete_window(window, settings.head_dim, "head_dim");
+  if (window.rotary_dim == 0) window.rotary_dim = ROPEKIT_NO_ROTATION;
   require(window.rotary_dim / 2 <= core::kMaxPairs, "a Rope takes a rotary_dim up to ",
           2 * core::kMaxPairs, ", but got ", window.rotary_dim, "; wider windows need tables");
 }
@@ -65,7 +66,7 @@ void complete_attention_factor(Settings& settings) {
 
 Settings complete_settings(Settings settings) {
   complete_window(settings);
-  const int64_t rotary_dim = settings.window.rotary_dim;
+  const int64_t rotary_dim = settings.rotary_dim();
 
   check_one_per_pair("axes", settings.axes.size(), rotary_dim);
   for (const int32_t axis : settings.axes) {
@@ -94,8 +95,7 @@ Settings complete_settings(Settings settings) {
 std::vector<double> frequencies_of(const Settings& settings, int64_t seq_len) {
   if (!settings.inv_freq.empty()) return settings.inv_freq;
   if (settings.axial_widths.empty()) {
-    return scaled_frequencies(settings.scaling, settings.theta, settings.window.rotary_dim,
-                              seq_len);
+    return scaled_frequencies(settings.scaling, settings.theta, settings.rotary_dim(), seq_len);
   }
   std::vector<double> result;
   for (const int64_t width : settings.axial_widths) {

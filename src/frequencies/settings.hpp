@@ -28,6 +28,10 @@ struct Settings {
   double attention_factor = 0;  // the amplitude that goes with inv_freq; completing turns 1 into 0
   std::vector<int32_t> axes;
   std::vector<int64_t> axial_widths;
+
+  // Completing keeps ROPEKIT_NO_ROTATION in the window, where 0 would mean the whole head.
+  [[nodiscard]] bool rotates() const { return window.rotary_dim != ROPEKIT_NO_ROTATION; }
+  [[nodiscard]] int64_t rotary_dim() const { return rotates() ? window.rotary_dim : 0; }
 };
 
 // Refuses settings that contradict each other or pass a limit. Otherwise fills in their defaults.

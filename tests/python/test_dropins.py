@@ -23,8 +23,8 @@ def launches(monkeypatch):
     calls = []
     run = _core.call
 
-    def record(out, norm, store, *fields):
-        call, results = Call(*fields), run(out, norm, store, *fields)
+    def record(out, out_scale, norm, store, *fields):
+        call, results = Call(*fields), run(out, out_scale, norm, store, *fields)
         new = (None, None) if call.inplace else (results, None) if call.k is None else results
         calls.append((call, call.q, call.k, *new))
         return results

@@ -101,12 +101,15 @@ def test_the_backward_pass_matches_autograd_and_repeats_its_bits(kit, dtype, acr
     norm = {"q_weight": q_weight, "k_weight": k_weight, "eps": 1e-2, "weight_offset": 0.5}
     call = Call(*map(kit.put, inputs), offsets=3, rope=ropekit.Rope(48, **window), **norm)
     arguments = (call, *map(kit.put, out_grads))
-    found = [kit.get(grad) for grad in _core.norm_backward(*arguments)]
-    for grad, again in zip(found, _core.norm_backward(*arguments), strict=True):
-        assert_same_bits(kit.get(again), grad)
+    found, repeated = (
+        [kit.get(grad) for grad in _core.norm_backward(*arguments) if grad is not None]
+        for _ in range(2)
+    )
+    for grad, again in zip(found, repeated, strict=True):
+        assert_same_bits(again, grad)
     for i in (0, 1):
         wanted = autograd_of_separate_steps(kit.module, inputs[i], weights[i], out_grads[i], window)
-        for grad, exact in zip(found[i::2], wanted, strict=True):
+        for grad, exact in zip(found[2 * i : 2 * i + 2], wanted, strict=True):
             assert_right(grad, reference.Exact(exact, np.abs(exact).max()))
 
 

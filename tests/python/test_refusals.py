@@ -40,6 +40,10 @@ class Arrays:
     def writing(self, *out):
         return {"inplace": False, "out": out}
 
+    def scaled(self, out_scale):
+        out = self(2, 3, 4, 8, dtype="float16"), self(2, 3, 2, 8, dtype="float16")
+        return {**self.writing(*out), "out_scale": out_scale}
+
 
 # Each row is the words of the message, and what differs from a valid call.
 VALUE_ERRORS = [
@@ -54,7 +58,7 @@ VALUE_ERRORS = [
     ("pairing must be one of .* but got 'neox'", lambda a: {"pairing": "neox"}),
     ("interleaved_to_half .* in place", lambda a: {"pairing": "interleaved_to_half"}),
     ("rotary_dim must be given.* 4 wide", lambda a: {"cos": a(3, 4), "sin": a(3, 4)}),
-    ("rotary_dim must be positive.* 0", lambda a: {"rotary_dim": 0}),
+    ("rotary_dim must be positive, or 0 .* -1", lambda a: {"rotary_dim": -1}),
     ("rotary_dim must be positive and even, but got 5", lambda a: {"rotary_dim": 5}),
     ("rotary_dim 16 .* inside the head.* 8", lambda a: {"rotary_dim": 16}),
     ("rotary_offset 2 must lie inside the head", lambda a: {"rotary_offset": 2}),
@@ -94,6 +98,29 @@ VALUE_ERRORS = [
     ("k_weight must be given exactly when k is", lambda a: {"k": None, "norm": a.norm()}),
     ("over must be named", lambda a: {"norm": a.norm(q_weight=a(4, 8), k_weight=a(2, 8))}),
     ("over must be one of .* 'all'", lambda a: {"norm": a.norm(over="all")}),
+    ("kind must be one of .* 'batch'", lambda a: {"norm": a.norm(kind="batch")}),
+    ("q_weight may be the number 1 only, but got 2", lambda a: {"norm": a.norm(q_weight=2)}),
+    (r"k_bias must have the shape of k_weight.*\[16\]", lambda a: {"norm": a.norm(k_bias=a(16))}),
+    ("q_bias needs q_weight", lambda a: {"norm": a.norm(q_weight=None, q_bias=a(8))}),
+    ("q_bias has values for each head", lambda a: {"norm": a.norm(q_weight=1, q_bias=a(32))}),
+    ("needs channels outside the window", lambda a: {"norm": a.norm(over="unrotated")}),
+    (
+        r"k_weight must .*\[2\].* for the unrotated channels.*\[8\]",
+        lambda a: {
+            "rotary_dim": 6,
+            "cos": a(3, 3),
+            "sin": a(3, 3),
+            "norm": a.norm(over="unrotated"),
+        },
+    ),
+    ("cos has shape .* but k has 2 heads", lambda a: {"cos": a(1, 3, 4, 8), "sin": a(1, 3, 4, 8)}),
+    ("out_scale needs out", lambda a: {"out_scale": (2.0, 2.0)}),
+    ("out_scale needs out", lambda a: {"inplace": False, "out_scale": (2.0, 2.0)}),
+    ("q's out_scale must be finite and not zero.* 0", lambda a: a.scaled((0, 2.0))),
+    ("k's out_scale must be finite and not zero.* inf", lambda a: a.scaled((2.0, np.inf))),
+    (r"k's out_scale must .* 2 heads.*\[4\]", lambda a: a.scaled((a(4), a(4)))),
+    (r"k_scale must .* 2 heads.*\[2, 2\]", lambda a: {"store": a.store(k_scale=a(2, 2))}),
+    ("k_cache is written.* k_scale", lambda a: {"store": a.store(k_scale=a.cache[0, 0, :, 0])}),
     ("eps must .* but got -1", lambda a: {"norm": a.norm(eps=-1)}),
     ("weight_offset must be finite, but got inf", lambda a: {"norm": a.norm(weight_offset=np.inf)}),
     ("store needs k", lambda a: {"k": None, "store": a.store()}),
@@ -134,9 +161,15 @@ TYPE_ERRORS = [
     ("norm must be a ropekit.Norm, but got tuple", lambda a: {"norm": (a.weight, a.weight)}),
     ("store must be a ropekit.Store, but got dict", lambda a: {"store": {}}),
     ("k_cache must be an array, but got None", lambda a: {"store": a.store(k_cache=None)}),
-    ("q_weight must be an array.* got None", lambda a: {"norm": a.norm(q_weight=None)}),
+    ("q_weight must be an array.* got None", lambda a: {"norm": Norm(None, eps=1e-6)}),
+    ("k_weight must be a NumPy.* bool", lambda a: {"norm": a.norm(k_weight=True)}),
+    ("out_scale must be a pair", lambda a: a.scaled(2.0)),
+    ("out_scale must be a pair.* tuple of 3", lambda a: a.scaled((2.0, 2.0, 2.0))),
+    ("k's out_scale must be a number.* bool", lambda a: a.scaled((2.0, True))),
+    ("q's out_scale must be float32.* int64", lambda a: a.scaled((a.indices(4), 2.0))),
+    ("q's out must be .* int64", lambda a: a.writing(a.indices(2, 3, 4, 8), a(2, 3, 2, 8))),
     ("eps must be a number.* str", lambda a: {"norm": a.norm(eps="1e-6")}),
-    ("k_scale must be a number on the host", lambda a: {"store": a.store(k_scale=a(1))}),
+    ("k_scale must be a NumPy.* list", lambda a: {"store": a.store(k_scale=[1.0, 2.0])}),
     ("slots must be int32 or int64.* float32", lambda a: {"store": a.store(slots=a(2, 3))}),
 ]
 

@@ -24,7 +24,7 @@ def test_the_thread_count_changes_no_bits():
             rope(x, layout="thd"),
             rope(x, norm=norm, layout="thd"),
             *rope.tables(np.arange(1001)),
-            *grads[::2],
+            *grads[:2],
         ]
 
     before = ropekit.info()["num_threads"]

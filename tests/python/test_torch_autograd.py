@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from torch_cases import (
     CASES,
     IN_PLACE_CASES,
+    STAGE_CASES,
     assert_same,
     randn,
     results_and_gradients,
@@ -39,7 +40,9 @@ def test_gradients_are_those_of_the_separate_steps(name, inplace, device):
 
 
 @pytest.mark.parametrize("inplace", [False, True])
-@pytest.mark.parametrize("name", ["heads of two sizes", "rope, norm", "norm with padding"])
+@pytest.mark.parametrize(
+    "name", ["heads of two sizes", "rope, norm", "norm with padding", *STAGE_CASES[:2]]
+)
 def test_any_one_input_may_be_alone_in_needing_a_gradient(name, inplace, device):
     case = CASES[name]
     for chosen in case.inputs(device):
@@ -54,7 +57,9 @@ def test_any_one_input_may_be_alone_in_needing_a_gradient(name, inplace, device)
 
 
 @pytest.mark.parametrize("side", [0, 1])
-@pytest.mark.parametrize("name", ["heads of two sizes", "rope, norm", "norm across heads"])
+@pytest.mark.parametrize(
+    "name", ["heads of two sizes", "rope, norm", "norm across heads", "latent"]
+)
 def test_either_result_may_go_unused(name, side, device):
     case = CASES[name]
     inputs = case.inputs(device)

@@ -35,6 +35,11 @@ def compiled(function, backend="aot_eager", dynamic=False):
         ("norm across heads", True),
         ("joined heads", False),
         ("heads first, weight per head", False),
+        ("norm after, with padding", False),
+        ("no weights", False),
+        ("latent", True),
+        ("no rotation", False),
+        ("table per head", False),
     ],
 )
 def test_compiled_gradients_are_those_of_the_separate_steps(name, inplace, device):

@@ -67,14 +67,18 @@ class Gemma(torch.nn.RMSNorm):
     pass
 
 
-RMS = torch.nn.RMSNorm(8, 0.01)
+RMS, LAYER = torch.nn.RMSNorm(8, 0.01), torch.nn.LayerNorm(8, 0.01)
 
 
 @pytest.mark.parametrize(
     ("error", "words", "weights", "options"),
     [
         (TypeError, "exactly a torch.nn.RMSNorm.* got Gemma", (RMS, Gemma(8, 0.01)), {}),
-        (TypeError, "exactly a torch.nn.RMSNorm.* got LayerNorm", (torch.nn.LayerNorm(8), RMS), {}),
+        (ValueError, "one kind, 'layer', but .*k_weight has 'rms'", (LAYER, RMS), {}),
+        (ValueError, "one kind, 'layer', but .*q_weight has 'rms'", (RMS, RMS), {"kind": "layer"}),
+        (ValueError, "one kind, 'rms', but .*q_weight has 'layer'", (LAYER, 1), {"eps": 0.01}),
+        (ValueError, "k_bias must not be given", (LAYER, LAYER), {"k_bias": torch.ones(8)}),
+        (ValueError, "must normalise the 0 unrotated", (None, RMS), {"over": "unrotated"}),
         (TypeError, "needs eps, since k_weight", (RMS, torch.ones(8)), {}),
         (ValueError, "one eps, 0.01, but .*k_weight has 0.1", (RMS, torch.nn.RMSNorm(8, 0.1)), {}),
         (ValueError, "one eps, 0.5, but .*q_weight has 0.01", (RMS, RMS), {"eps": 0.5}),

@@ -90,7 +90,14 @@ def test_a_norm_of_modules_is_exported(export):
 
 
 @pytest.mark.parametrize(
-    "name", ["joined heads", "heads first, weight per head", "to half, adjoint"]
+    "name",
+    [
+        "joined heads",
+        "heads first, weight per head",
+        "to half, adjoint",
+        "around the window",
+        "table per head",
+    ],
 )
 def test_other_forms_are_exported(name, export):
     case = CASES[name]

@@ -10,7 +10,7 @@ from torch import func
 from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch_cases import CASES, assert_same, randn, results_and_gradients, rotate_half
+from torch_cases import CASES, STAGE_CASES, assert_same, randn, results_and_gradients, rotate_half
 
 import ropekit
 
@@ -75,6 +75,14 @@ def test_functorch_agrees_with_the_separate_steps(name, inplace, transform, devi
 @pytest.mark.parametrize("transform", ["jvp", "vmap of q and k", "vmap of grad"])
 @pytest.mark.parametrize("name", [name for name in CASES if CASES[name].layout in ("bsd", "htd")])
 def test_functorch_takes_the_other_3d_layouts(name, transform, device):
+    test_functorch_agrees_with_the_separate_steps(name, False, transform, device)
+
+
+@pytest.mark.parametrize("transform", ["jvp", "grad of grad", "vmap of q and k"])
+@pytest.mark.parametrize(
+    "name", [*STAGE_CASES, "layer norm with a bias", "no weights", "no rotation"]
+)
+def test_functorch_takes_every_norm_and_table(name, transform, device):
     test_functorch_agrees_with_the_separate_steps(name, False, transform, device)
 
 

@@ -46,28 +46,39 @@ def channels(pairing, width, blocks):
 class Case:
     """Two sequences of three tokens; or, as "thd" or "htd", seven tokens."""
 
-    source: str = "cos_sin"  # or "angles", or "rope"
+    source: str = "cos_sin"  # or "angles", "rope" or "none"
     layout: str = "bshd"
     table: tuple = (6, 8)
     sizes: tuple = (8, 8)  # of the heads of q and k
-    norm: str | None = None  # "head", "across", or "per head" for a weight of [heads, head_size]
+    # "head", "across", "unrotated", or "per head" for a weight of [heads, head_size]
+    norm: str | None = None
     window: dict = field(default_factory=dict)
     place: dict = field(default_factory=dict)
     adjoint: bool = False
+    heads: tuple = (2, 3)
+    form: dict = field(default_factory=dict)  # more of Norm's arguments, but no arrays
+    bias: bool = False
+
+    @property
+    def width(self):
+        return self.window.get("rotary_dim", self.sizes[0])
 
     def inputs(self, device):
         """Every tensor that can have a gradient, by name."""
         torch.manual_seed(0)
         shapes = {}
-        for name, heads, size in zip("qk", (2, 3), self.sizes, strict=True):
+        for name, heads, size in zip("qk", self.heads, self.sizes, strict=True):
             full = (7, heads, size) if self.layout in PACKED_ORDERS else (2, 3, heads, size)
             shapes[name] = [full[dim] for dim in (ORDERS | PACKED_ORDERS)[self.layout]]
             if self.layout == "bsd":  # in which tables know only one head
                 shapes[name] = (2, 3, heads * size if self.source == "rope" else size)
             weights = {"head": (size,), "across": (heads * size,), "per head": (heads, size)}
-            if self.norm:
+            weights["unrotated"] = (size - self.width,)
+            if self.norm and f"{name}_weight" not in self.form:
                 shapes[f"{name}_weight"] = weights[self.norm]
-        names = {"cos_sin": ("cos", "sin"), "angles": ("angles",), "rope": ()}[self.source]
+            if self.bias and self.form.get(f"{name}_weight", 1) is not None:
+                shapes[f"{name}_bias"] = weights[self.norm]
+        names = {"cos_sin": ("cos", "sin"), "angles": ("angles",)}.get(self.source, ())
         shapes.update(dict.fromkeys(names, self.table))
         return {name: randn(*shape, device=device, grad=True) for name, shape in shapes.items()}
 
@@ -79,23 +90,29 @@ class Case:
         }
         keywords = {"layout": self.layout, "adjoint": self.adjoint, **place, **keywords}
         rope, window = ropekit.Rope(self.sizes[0], **self.window), self.window
-        over = "head" if self.norm == "per head" else None
+        over = {"per head": "head", "unrotated": "unrotated"}.get(self.norm)
 
-        def call(q, k, q_weight=None, k_weight=None, **tables):
+        def call(q, k, **tables):
+            parameters = {name: tables.pop(name) for name in list(tables) if "_" in name}
             norm = None
-            if q_weight is not None:
-                norm = ropekit.Norm(q_weight, k_weight, eps=0.01, weight_offset=1.0, over=over)
+            if self.norm:
+                options = {"eps": 0.01, "weight_offset": 1.0, "over": over, **self.form}
+                norm = ropekit.Norm(**parameters, **options)
             if keywords.get("inplace"):
                 q, k = q * 1, k * 1
-            if tables:
+            if self.source != "rope":
                 return ropekit.apply(q, k, norm=norm, **tables, **window, **keywords)
             return rope(q, k, norm=norm, **keywords)
 
         return call
 
-    def reference(self, q, k, q_weight=None, k_weight=None, **tables):
-        width = self.window.get("rotary_dim", self.sizes[0])
-        return tuple(self._tokens(x, w, tables, width) for x, w in ((q, q_weight), (k, k_weight)))
+    def reference(self, q, k, **tensors):
+        given = {**self.form, **tensors}
+        tables = {name: tensors[name] for name in ("cos", "sin", "angles") if name in tensors}
+        return tuple(
+            self._tokens(x, given.get(f"{name}_weight"), given.get(f"{name}_bias"), tables)
+            for name, x in (("q", q), ("k", k))
+        )
 
     def _places(self):
         """(sequence, position) of each token, batch first; None for padding."""
@@ -124,20 +141,42 @@ class Case:
             ]
         return found + [None] * (7 - len(found) if self.layout in PACKED_ORDERS else 0)
 
-    def _tokens(self, x, weight, tables, width):
+    def _tokens(self, x, weight, bias, tables):
         order = (ORDERS | PACKED_ORDERS)[self.layout]
         ordered = x.reshape(2, 3, -1, self.sizes[0]) if self.layout == "bsd" else x.permute(order)
         tokens = [
-            token if place is None else self._token(token, weight, tables, width, *place)
+            token if place is None else self._token(token, weight, bias, tables, *place)
             for token, place in zip(ordered.flatten(0, -3), self._places(), strict=True)
         ]
         return torch.stack(tokens).reshape(ordered.shape).permute(order).reshape(x.shape)
 
-    def _token(self, x, weight, tables, width, sequence, position):
-        if weight is not None:
-            rows = x.reshape(-1, weight.shape[-1])
-            rows = rows / (rows.square().mean(-1, keepdim=True) + 0.01).sqrt()
-            x = (rows * (weight + 1)).reshape(x.shape)
+    def _token(self, x, weight, bias, tables, sequence, position):
+        if weight is not None and not self.form.get("after"):
+            x = self._normalised(x, weight, bias)
+        if self.width and any(table.dim() == 4 for table in tables.values()):
+            heads = [{name: t[:, :, h] for name, t in tables.items()} for h in range(len(x))]
+            pairs = zip(x, heads, strict=True)
+            x = torch.stack([self._rotated(*pair, sequence, position) for pair in pairs])
+        elif self.width:
+            x = self._rotated(x, tables, sequence, position)
+        if weight is not None and self.form.get("after"):
+            x = self._normalised(x, weight, bias)
+        return x
+
+    def _normalised(self, x, weight, bias):
+        size = x.shape[-1]
+        start = self.window.get("rotary_offset", 0) % size
+        window = range(start, start + self.width) if self.norm == "unrotated" else ()
+        chosen = [channel for channel in range(size) if channel not in window]
+        rows = x[:, chosen].reshape(1 if self.norm == "across" else len(x), -1)
+        if self.form.get("kind") == "layer":
+            rows = rows - rows.mean(-1, keepdim=True)
+        rows = rows / (rows.square().mean(-1, keepdim=True) + 0.01).sqrt() * (weight + 1)
+        rows = rows if bias is None else rows + bias
+        return x.index_copy(1, torch.tensor(chosen, device=x.device), rows.reshape(len(x), -1))
+
+    def _rotated(self, x, tables, sequence, position):
+        width = self.width
 
         def row(table):
             return (table if table.dim() == 2 else table[sequence % len(table)])[position]
@@ -165,6 +204,7 @@ class Case:
         return x @ (matrix if self.adjoint else matrix.T)
 
 
+LAYER = {"kind": "layer"}
 PACKED = {"cu_seqlens": [0, 2, 2, 5]}
 CASES = {
     "per channel": Case(),
@@ -203,7 +243,35 @@ CASES = {
     "one joined head": Case(layout="bsd", table=(2, 5, 8), norm="head", place={"offsets": 2}),
     "heads first": Case("rope", "htd", place={"offsets": 3}),
     "heads first, weight per head": Case(layout="htd", norm="per head", place=PACKED),
+    "layer norm with a bias": Case(layout="bhsd", norm="per head", form=LAYER, bias=True),
+    "norm after, with padding": Case(
+        "angles", "thd", norm="across", form={**LAYER, "after": True}, bias=True, place=PACKED
+    ),
+    "no weights": Case("rope", norm="head", form={"q_weight": 1, "k_weight": 1, "after": True}),
+    "latent": Case(
+        "rope",
+        "thd",
+        sizes=(8, 12),
+        norm="unrotated",
+        form={"q_weight": None},
+        window={"rotary_dim": 4, "rotary_offset": -4, "pairing": "interleaved"},
+    ),
+    "around the window": Case(
+        table=(6, 1),
+        norm="unrotated",
+        form={**LAYER, "q_weight": 1},
+        bias=True,
+        window={"rotary_dim": 2, "rotary_offset": 2},
+    ),
+    "no rotation": Case("none", norm="head", window={"rotary_dim": 0}),
+    "rope without rotation": Case("rope", "bsd", norm="across", window={"rotary_dim": 0}),
+    "table per head": Case(layout="bhsd", table=(2, 5, 2, 8), heads=(2, 2), place={"offsets": 2}),
+    "packed, angles per head": Case(
+        "angles", "htd", (1, 6, 2, 4), heads=(2, 2), window={"rotary_dim": 8}, place=PACKED
+    ),
 }
+# Each has a form of the norm or the tables that has derivatives of its own.
+STAGE_CASES = ["norm after, with padding", "latent", "around the window", "table per head"]
 IN_PLACE_CASES = [name for name in CASES if not name.startswith("to half")]
 
 

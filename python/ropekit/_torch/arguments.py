@@ -63,6 +63,13 @@ def real_of(value: Any, name: str) -> float:
     return float(value)
 
 
+def scale_of(value: Any, name: str) -> Any:
+    is_array = isinstance(value, Tensor) or (
+        not isinstance(value, (int, float)) and hasattr(value, "__len__")
+    )
+    return tensor_of(value, name) if is_array else real_of(value, name)
+
+
 def text_of(value: Any, name: str) -> str:
     if not isinstance(value, str):
         raise TypeError(f"{name} must be a string, but got {type(value).__name__}")

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from ropekit import _core
-from ropekit._arrays import Array
+from ropekit._arrays import Array, index_of
 from ropekit._call import FIELDS, Call, Pair, replace
 from ropekit._torch import arguments, derivatives, internals, routes
 from ropekit._torch.derivatives import DIFFERENTIABLE
-from ropekit._torch.operands import narrowed, operands_of
+from ropekit._torch.operands import has_norm, narrowed, operands_of, table_of, without_tables
 from ropekit._torch.schemas import INPUTS
 
 
@@ -84,8 +84,9 @@ class RotateLinear(internals.SingleLevelFunction):  # type: ignore[misc]
 def _save(ctx: Any, call: Call) -> None:
     needed = zip(DIFFERENTIABLE, ctx.needs_input_grad, strict=False)
     ctx.needed = {name for name, is_needed in needed if is_needed}
-    data = (call.q, call.k) if derivatives.reads_inputs(call, ctx.needed) else (None, None)
-    ctx.save_for_backward(*data, *_other_tensors_of(call))
+    q = call.q if derivatives.reads_input(call, "q", ctx.needed) else None
+    k = call.k if derivatives.reads_input(call, "k", ctx.needed) else None
+    ctx.save_for_backward(q, k, *_other_tensors_of(call))
     ctx.rest = (call.adjoint, False, *_settings_of(call))
 
 
@@ -149,6 +150,9 @@ class Interrupted(internals.SingleLevelFunction):  # type: ignore[misc]
 
 def rotate(call: Call) -> Pair:
     """An eager call on ordinary tensors, of which some require a gradient."""
+    has_width = call.rotary_dim is not None and table_of(call) is not None
+    if has_width and index_of(call.rotary_dim, "rotary_dim") == 0:
+        return _core.dispatch(without_tables(call))
     if call.q_out is not None or call.k_cache is not None:
         refuse_writes_with_gradient(call)
     if call.positions is not None:
@@ -167,7 +171,9 @@ def rotate(call: Call) -> Pair:
 
 def _is_linear(call: Call) -> bool:
     """Whether q and k need a gradient, and nothing else does or depends on them."""
-    if call.q_weight is not None or (call.rope is None and need_gradient(_learnable_of(call))):
+    if has_norm(call) or has_norm(call, "k"):
+        return False
+    if call.rope is None and need_gradient(_learnable_of(call)):
         return False
     needs = getattr(call.q, "requires_grad", False)
     return needs and (call.k is None or getattr(call.k, "requires_grad", False))
@@ -205,8 +211,10 @@ def check_writable(call: Call) -> None:
 def _rotate_in_place(call: Call) -> Pair:
     check_writable(call)
     parts = [narrowed(call, [name]) for name in _operands_with_history(call)]
-    keeps_inputs = derivatives.reads_inputs(call, requiring_gradient(call))
-    inputs = [part.q.clone() if keeps_inputs else part.q for part in parts]
+    needed = requiring_gradient(call)
+    inputs = [
+        part.q.clone() if derivatives.reads_input(part, "q", needed) else part.q for part in parts
+    ]
     versions = [internals.version_of(part.q) for part in parts]
     try:
         results = _core.rotate(call)

@@ -11,9 +11,12 @@ import torch
 from ropekit._call import Call, replace
 from ropekit._torch import op_autograd, ops
 from ropekit._torch.operands import (
-    head_size,
+    converts_result,
+    has_tables_per_head,
     heads_dim,
     narrowed,
+    norm_parameters,
+    norm_size,
     operands_of,
     spans_heads,
 )
@@ -33,9 +36,9 @@ def _takes_more_heads(call: Call) -> bool:
     """Whether each of q's heads gets the same treatment, however many there are."""
     if call.layout == "bsd" and (call.rope is None or call.q.shape[-1] % call.rope.head_dim != 0):
         return False
-    if call.q_weight is None:
-        return True
-    return not spans_heads(call) and call.q_weight.shape == (head_size(call, call.q),)
+    if has_tables_per_head(call) or spans_heads(call):
+        return False
+    return all(tensor.shape == (norm_size(call, call.q),) for tensor in norm_parameters(call))
 
 
 def _rotate(info: Any, dims: Sequence[int | None], *values: Any) -> Any:
@@ -67,6 +70,8 @@ def _write(*values: Any) -> None:
     call = WRITE.call_of(values)
     if call.k_cache is not None:
         raise ValueError("store cannot be used under vmap")
+    if converts_result(call):
+        raise ValueError("out_scale, and an out of another type, cannot be used under vmap")
     op_autograd.write_by_copy(call)
 
 

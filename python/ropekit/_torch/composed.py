@@ -11,7 +11,15 @@ from torch import Tensor
 
 from ropekit._arrays import Array
 from ropekit._call import Call
-from ropekit._torch.operands import heads_dim, join_heads, spans_heads, split_heads
+from ropekit._torch.operands import (
+    has_norm,
+    heads_dim,
+    join_heads,
+    spans_heads,
+    split_heads,
+    table_of,
+    window_of,
+)
 
 
 def working_type(dtype: torch.dtype) -> torch.dtype:
@@ -62,62 +70,91 @@ def _unless_padding(call: Call, value: Tensor, otherwise: Tensor | float) -> Ten
     return torch.where(is_token[:, None].unsqueeze(heads_dim(call)), value, otherwise)
 
 
-class RmsNorm:
-    """The norm of a call's q, and its derivatives. Padding passes through."""
+class Normalization:
+    """The norm of a call's q, applied to x, and its derivatives. All are in the working type.
 
-    def __init__(self, call: Call) -> None:
+    Padding passes through, and so does the window when the norm is over the unrotated channels.
+    """
+
+    def __init__(self, call: Call, x: Tensor) -> None:
         self.call = call
         self.dims = (heads_dim(call), -1) if spans_heads(call) else (-1,)
-        self.input = split_heads(call, call.q).to(working_type(call.q.dtype))
-        x = _unless_padding(call, self.input, 1.0)
-        self.scale = torch.rsqrt((x * x).mean(self.dims, keepdim=True) + call.eps)
+        self.dtype = working_type(x.dtype)
+        self.input = self._heads_of(x)
+        x = self._centred(_unless_padding(call, self._normalised_channels(self.input), 1.0))
+        # Padding is constant, so with a mean and no eps it would divide by zero.
+        squares = _unless_padding(call, (x * x).mean(self.dims, keepdim=True), 1.0)
+        self.scale = torch.rsqrt(squares + call.eps)
         self.unit = x * self.scale
-        self.weight = self._spread(call.q_weight) + call.weight_offset
+        self.gain = call.weight_offset + (
+            1 if call.q_weight is None else self._spread(call.q_weight)
+        )
 
-    def _spread(self, weight: Tensor) -> Tensor:
-        rows = weight.to(self.input.dtype).reshape(-1, self.input.shape[-1])
+    def _heads_of(self, x: Tensor) -> Tensor:
+        return split_heads(self.call, x).to(self.dtype)
+
+    def _normalised_channels(self, x: Tensor) -> Tensor:
+        if self.call.over != "unrotated":
+            return x
+        start, width = window_of(self.call)
+        return torch.cat((x[..., :start], x[..., start + width :]), -1)
+
+    def _centred(self, x: Tensor) -> Tensor:
+        return x - x.mean(self.dims, keepdim=True) if self.call.kind == "layer" else x
+
+    def _spread(self, parameter: Tensor) -> Tensor:
+        rows = parameter.to(self.dtype).reshape(-1, self.unit.shape[-1])
         return rows[:, None] if heads_dim(self.call) == -3 else rows
 
     def _jacobian_times(self, vector: Tensor) -> Tensor:
         """The Jacobian of ``unit`` is symmetric, so this serves both modes."""
         projection = (self.unit * vector).mean(self.dims, keepdim=True)
-        return self.scale * (vector - self.unit * projection)
+        return self.scale * (self._centred(vector) - self.unit * projection)
 
-    def _finished(self, of_tokens: Tensor, of_padding: Tensor) -> Tensor:
-        return join_heads(self.call, _unless_padding(self.call, of_tokens, of_padding))
+    def _finished(self, normalised: Tensor, passed: Tensor) -> Tensor:
+        if self.call.over == "unrotated":
+            start, width = window_of(self.call)
+            window = passed[..., start : start + width]
+            normalised = torch.cat((normalised[..., :start], window, normalised[..., start:]), -1)
+        return join_heads(self.call, _unless_padding(self.call, normalised, passed))
 
     def result(self) -> Tensor:
-        return self._finished(self.unit * self.weight, self.input)
+        unit = _rounded(self.call, self.unit) if self.call.round_before_weight else self.unit
+        y = unit * self.gain
+        if self.call.q_bias is not None:
+            y = y + self._spread(self.call.q_bias)
+        return self._finished(y, self.input)
 
-    def tangent(self, of_input: Array, of_weight: Array) -> Tensor:
-        if of_input is None:
-            passed = torch.zeros_like(self.input)
-        else:
-            passed = split_heads(self.call, of_input).to(self.input.dtype)
-        tangent = self._jacobian_times(passed) * self.weight
-        if of_weight is not None:
-            tangent = tangent + self.unit * self._spread(of_weight)
+    def tangent(self, of_input: Array, tangents: Call) -> Tensor:
+        """``tangents`` holds those of the weight and the bias."""
+        passed = torch.zeros_like(self.input) if of_input is None else self._heads_of(of_input)
+        tangent = self._jacobian_times(self._normalised_channels(passed)) * self.gain
+        if tangents.q_weight is not None:
+            tangent = tangent + self.unit * self._spread(tangents.q_weight)
+        if tangents.q_bias is not None:
+            tangent = tangent + self._spread(tangents.q_bias)
         return self._finished(tangent, passed)
 
-    def gradients(self, grad: Tensor) -> list[Tensor]:
-        """Those of the input and of the weight."""
-        q, weight, grad = self.call.q, self.call.q_weight, split_heads(self.call, grad)
-        of_tokens = _unless_padding(self.call, grad, 0.0)
-        of_input = self._finished(self._jacobian_times(of_tokens * self.weight), grad)
-        of_weight = (of_tokens * self.unit).sum_to_size(self.weight.shape)
-        return [of_input.to(q.dtype), of_weight.reshape(weight.shape).to(weight.dtype)]
+    def gradients(self, grad: Tensor) -> tuple[Tensor, Array, Array]:
+        """Those of x, the weight and the bias. The last two have their parameter's type."""
+
+        def summed(terms: Tensor, parameter: Array) -> Array:
+            if parameter is None:
+                return None
+            total = terms.sum_to_size(self._spread(parameter).shape)
+            return total.reshape(parameter.shape).to(parameter.dtype)
+
+        passed = self._heads_of(grad)
+        of_tokens = _unless_padding(self.call, self._normalised_channels(passed), 0.0)
+        return (
+            self._finished(self._jacobian_times(of_tokens * self.gain), passed),
+            summed(of_tokens * self.unit, self.call.q_weight),
+            summed(of_tokens, self.call.q_bias),
+        )
 
 
-def _normed(call: Call) -> Tensor:
-    """What the rotation reads, with a dimension for the heads."""
-    x = call.q.to(working_type(call.q.dtype)) if call.q_weight is None else RmsNorm(call).result()
-    return split_heads(call, x)
-
-
-def _window(call: Call, x: Tensor) -> tuple[int, int]:
-    """Its first channel, and its width."""
-    width = x.shape[-1] if call.rotary_dim is None else call.rotary_dim
-    return call.rotary_offset + (x.shape[-1] if call.rotary_offset < 0 else 0), width
+def _rounded(call: Call, x: Tensor) -> Tensor:
+    return x.to(call.q.dtype).to(x.dtype)
 
 
 def _pairs(call: Call, window: Tensor, adjacent: bool) -> tuple[Tensor, ...]:
@@ -127,14 +164,29 @@ def _pairs(call: Call, window: Tensor, adjacent: bool) -> tuple[Tensor, ...]:
     return window.reshape(*window.shape[:-1], *shape).unbind(-1 if adjacent else -2)
 
 
-def rotate(call: Call, cos: Tensor, sin: Tensor) -> Tensor:
-    """The call's result, given each token's row of the tables."""
-    x = split_heads(call, call.q) if call.rounding == "eager" else _normed(call)
-    start, width = _window(call, x)
+def result(call: Call, cos: Array, sin: Array) -> Tensor:
+    """The call's, given each token's rows of the tables, with a dimension for the heads."""
+
+    def between(x: Tensor) -> Tensor:
+        return _rounded(call, x) if call.round_between else x
+
+    x = call.q.to(working_type(call.q.dtype))
+    if has_norm(call) and not call.after:
+        x = between(Normalization(call, x).result())
+    if cos is not None:
+        x = _rotate(call, x.to(call.q.dtype) if call.rounding == "eager" else x, cos, sin)
+    if has_norm(call) and call.after:
+        x = Normalization(call, between(x)).result()
+    return x.to(call.q.dtype)
+
+
+def _rotate(call: Call, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    x = split_heads(call, x)
+    start, width = window_of(call)
     reads_adjacent, writes_adjacent = call.pairing != "half", call.pairing == "interleaved"
 
     def per_channel(rows: Tensor) -> tuple[Tensor, ...]:
-        rows = rows.to(x.dtype).unsqueeze(heads_dim(call))
+        rows = rows.to(x.dtype)
         if rows.shape[-1] == width:
             return _pairs(call, rows, writes_adjacent)
         return (rows.reshape(*rows.shape[:-1], call.blocks, width // 2 // call.blocks),) * 2
@@ -148,39 +200,46 @@ def rotate(call: Call, cos: Tensor, sin: Tensor) -> Tensor:
     y = torch.stack(halves, -1 if writes_adjacent else -2).flatten(-3)
     if width != x.shape[-1]:
         y = torch.cat((x[..., :start], y, x[..., start + width :]), -1)
-    return join_heads(call, _unless_padding(call, y, x)).to(call.q.dtype)
+    return join_heads(call, _unless_padding(call, y, x))
 
 
 def flat_rows(call: Call, table: Tensor) -> tuple[Tensor, Tensor]:
     """Each token's row among all the rows of a table, and whether the token has one."""
     sequence, row = sequences_and_positions(call)
-    rows = table.shape[-2]
+    rows = table.shape[0 if table.dim() == 2 else 1]
     has_row = (row >= 0) & (row < rows)
     if call.cu_seqlens is not None:
         has_row = has_row & (sequence < call.cu_seqlens.shape[0] - 1)
-    if table.dim() == 3 and table.shape[0] != 1:
+    if table.dim() > 2 and table.shape[0] != 1:
         row = row + sequence * rows
     return row, has_row
 
 
-def _sum_into_rows(call: Call, table: Tensor, per_token: Tensor) -> Tensor:
+def flat_table(table: Tensor) -> Tensor:
+    """All its rows, each with the values of all its heads."""
+    return table if table.dim() == 2 else table.flatten(2).flatten(0, 1)
+
+
+def _sum_into_rows(call: Call, table: Tensor, per_head: Tensor) -> Tensor:
+    heads = heads_dim(call)
+    per_token = (per_head if table.dim() == 4 else per_head.sum(heads, True)).movedim(heads, -2)
     # Padding, and positions that a GPU has passed through, go to one extra row.
-    spare, width = table.shape[:-1].numel(), table.shape[-1]
+    spare, width = flat_table(table).shape
     row, has_row = flat_rows(call, table)
-    row = torch.where(has_row, row, spare).expand(per_token.shape[:-1])
+    row = torch.where(has_row, row, spare).expand(per_token.shape[:-2])
     sums = per_token.new_zeros(spare + 1, width)
     sums = sums.index_add(0, row.reshape(-1), per_token.reshape(-1, width))
     return sums[:-1].reshape(table.shape)
 
 
-def table_gradients(call: Call, grad: Tensor) -> tuple[Array, Array, Array]:
-    """What q adds to the gradients of cos, sin and angles, before rounding to their type."""
-    table = call.cos if call.angles is None else call.angles
-    x = _normed(call)
+def table_gradients(call: Call, x: Tensor, grad: Tensor) -> tuple[Array, Array, Array]:
+    """What rotating x adds to the gradients of cos, sin and angles, in the working type."""
+    table = table_of(call)
+    x = split_heads(call, x).to(working_type(x.dtype))
     y = split_heads(call, grad).to(x.dtype)
     if call.adjoint:  # <y, A'x> = <x, Ay>
         x, y = y, x
-    start, width = _window(call, x)
+    start, width = window_of(call)
     interleaved = call.pairing == "interleaved"
     x_first, x_second = _pairs(call, x.narrow(-1, start, width), call.pairing != "half")
     y_first, y_second = _pairs(call, y.narrow(-1, start, width), interleaved)
@@ -189,7 +248,7 @@ def table_gradients(call: Call, grad: Tensor) -> tuple[Array, Array, Array]:
         per_pair = table.shape[-1] != width
         columns = first + second if per_pair else torch.stack((first, second), interleaved - 2)
         per_head = columns.reshape(*x.shape[:-1], table.shape[-1])
-        return _sum_into_rows(call, table, per_head.sum(heads_dim(call)))
+        return _sum_into_rows(call, table, per_head)
 
     of_cos = gather(y_first * x_first, y_second * x_second)
     of_sin = gather(-y_first * x_second, y_second * x_first)

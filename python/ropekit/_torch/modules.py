@@ -5,6 +5,7 @@ torch.compile traces this file.
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -12,67 +13,91 @@ from torch import Tensor
 
 from ropekit._call import Call
 from ropekit._stages import Norm, is_module
-from ropekit._torch.operands import head_size
+from ropekit._torch.operands import head_size, norm_size
 
 # RMSNorm's default eps is that of the type it computes in, or formerly that of its input.
 _EPS_OF_INPUT = torch.__version__ < (2, 8)  # type: ignore[operator]
 
 
 def norm_fields(norm: Norm, call: Call) -> dict[str, Any]:
-    """The fields of the call that come from the modules."""
-    if norm.weight_offset != 0:
-        raise ValueError(
-            f"weight_offset must be 0 beside a torch.nn.RMSNorm, but got {norm.weight_offset}"
-        )
-    fields: dict[str, Any] = {"eps": norm.eps}
-    for name, module, x in (
-        ("q_weight", norm.q_weight, call.q),
-        ("k_weight", norm.k_weight, call.k),
-    ):
+    """The fields of a call that come from the modules. ``call`` has those of ``norm`` already."""
+    operands = (("q", norm.q_weight, call.q), ("k", norm.k_weight, call.k))
+    has_array = False
+    for operand, weight, _ in operands:
+        if weight is not None and not is_module(weight):
+            has_array = True
+            if norm.eps is None:
+                raise TypeError(f"Norm needs eps, since {operand}_weight is no torch.nn module")
+
+    # Among modules alone, the default kind gives way to theirs.
+    fields = {"eps": norm.eps, "kind": call.kind if has_array or call.kind != "rms" else None}
+    for operand, module, x in operands:
         if not is_module(module):
-            if module is not None and norm.eps is None:
-                raise TypeError(f"Norm needs eps, since {name} is no torch.nn.RMSNorm")
             continue
-        if type(module) is not torch.nn.RMSNorm:
-            raise TypeError(
-                f"{name} must be an array or exactly a torch.nn.RMSNorm, since another class may "
-                f"have another formula, but got {type(module).__name__}; pass its weight and eps"
-            )
-        if not isinstance(x, Tensor):
-            raise TypeError(
-                f"{name[0]} must be a PyTorch tensor beside a torch.nn.RMSNorm, "
-                f"but got {type(x).__name__}"
-            )
-        eps = _eps_of(module, x)
-        if fields["eps"] is not None and eps != fields["eps"]:
-            raise ValueError(
-                f"a Norm has one eps, {fields['eps']}, but the module of {name} has {eps}"
-            )
-        fields["eps"] = eps
-        fields[name] = _weight_of(module, x)
-        if norm.over is not None:
-            _check_over(norm.over, name, fields[name].numel(), head_size(call, x))
+        _check_module(call, operand, module, x)
+        kind = "layer" if type(module) is torch.nn.LayerNorm else "rms"
+        for name, value in (("eps", _eps_of(module, x)), ("kind", kind)):
+            if fields[name] is not None and fields[name] != value:
+                raise ValueError(
+                    f"a Norm has one {name}, {fields[name]!r}, "
+                    f"but the module of {operand}_weight has {value!r}"
+                )
+            fields[name] = value
+        fields.update(_parameters_of(call, operand, module, x))
     return fields
 
 
-def _eps_of(module: torch.nn.RMSNorm, x: Tensor) -> float:
+def _check_module(call: Call, operand: str, module: Any, x: Any) -> None:
+    if type(module) is not torch.nn.RMSNorm and type(module) is not torch.nn.LayerNorm:
+        raise TypeError(
+            f"{operand}_weight must be an array or exactly a torch.nn.RMSNorm or LayerNorm, since "
+            f"another class may have another formula, but got {type(module).__name__}; pass its "
+            "weight and eps"
+        )
+    if not isinstance(x, Tensor):
+        raise TypeError(
+            f"{operand} must be a PyTorch tensor beside a torch.nn.{type(module).__name__}, "
+            f"but got {type(x).__name__}"
+        )
+    if getattr(call, operand + "_bias") is not None:
+        raise ValueError(f"{operand}_bias must not be given beside a module, which has its own")
+
+
+def _eps_of(module: Any, x: Tensor) -> Any:
     if module.eps is not None:
         return module.eps
     return torch.finfo(x.dtype if _EPS_OF_INPUT or x.dtype == torch.float64 else torch.float32).eps
 
 
-def _weight_of(module: torch.nn.RMSNorm, x: Tensor) -> Tensor:
+def _parameters_of(call: Call, operand: str, module: Any, x: Tensor) -> dict[str, Any]:
     """A module normalises all the values that its weight spans, as a flat weight does."""
-    weight: Tensor | None = module.weight
-    if weight is None:
-        weight = torch.ones(module.normalized_shape, dtype=x.dtype, device=x.device)
-    return weight if weight.dim() == 1 else weight.flatten()
+    count = math.prod(module.normalized_shape)
+    _check_over(call, operand, count, x)
+    weight = module.weight
+    if weight is None and count != norm_size(call, x):  # so that the extension checks the count
+        weight = torch.ones(count, dtype=x.dtype, device=x.device)
+    return {
+        operand + "_weight": _flat(weight),
+        operand + "_without_weight": weight is None,
+        operand + "_bias": _flat(module.bias) if type(module) is torch.nn.LayerNorm else None,
+    }
 
 
-def _check_over(over: str, name: str, count: int, size: int) -> None:
-    own = "head" if count == size else "heads"
-    if over != own:
+def _flat(parameter: Any) -> Any:
+    return parameter if parameter is None or parameter.dim() == 1 else parameter.flatten()
+
+
+def _check_over(call: Call, operand: str, count: int, x: Tensor) -> None:
+    size = head_size(call, x)
+    own = "head" if count == size else "heads" if count > size else "unrotated"
+    if call.over == "unrotated":
+        if count != norm_size(call, x):
+            raise ValueError(
+                f"the module of {operand}_weight must normalise the {norm_size(call, x)} unrotated "
+                f"channels of a head, but normalises {count} values"
+            )
+    elif call.over is not None and call.over != own:
         raise ValueError(
-            f"over must be {own!r} beside the module of {name}, which normalises {count} values "
-            f"where a head has {size}, but got {over!r}"
+            f"over must be {own!r} beside the module of {operand}_weight, which normalises {count} "
+            f"values where a head has {size}, but got {call.over!r}"
         )

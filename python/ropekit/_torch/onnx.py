@@ -19,7 +19,14 @@ from ropekit._call import FIELDS, Call, Pair, replace
 from ropekit._rope_settings import RopeSettings
 from ropekit._torch import composed
 from ropekit._torch.internals import example_value
-from ropekit._torch.operands import narrowed, operands_of
+from ropekit._torch.operands import (
+    converts_result,
+    heads_dim,
+    narrowed,
+    operands_of,
+    table_of,
+    window_of,
+)
 
 _LONGEST = 2**40
 
@@ -62,16 +69,22 @@ def _example(value: Any) -> Any:
 def rotate(call: Call, constant: Constant = _literal) -> Pair:
     if call.k_cache is not None:
         raise ValueError("store cannot be exported to ONNX; write the cache with index_put")
+    if converts_result(call):
+        raise ValueError(
+            "out_scale, and an out of another type, cannot be exported to ONNX; convert the result"
+        )
     _core.rotate(replace(call, {name: _example(getattr(call, name)) for name in FIELDS}))
 
-    if call.rope is None:
+    if window_of(call)[1] == 0:
+        cos = sin = None
+    elif call.rope is None:
         cos, sin = _table_rows(call, constant)
     else:
         positions = composed.sequences_and_positions(call, call.rope.axes is not None)[1]
         cos, sin = _cos_and_sin(call.rope, positions, call.q.dtype, call.seq_len, constant)
-        window = ("pairing", "rotary_dim", "rotary_offset", "blocks")
-        call = replace(call, {name: call.rope._keywords[name] for name in window})
-    results = [composed.rotate(narrowed(call, [name]), cos, sin) for name in operands_of(call)]
+        cos, sin = cos.unsqueeze(heads_dim(call)), sin.unsqueeze(heads_dim(call))
+        call = replace(call, {name: call.rope._keywords[name] for name in ("pairing", "blocks")})
+    results = [composed.result(narrowed(call, [name]), cos, sin) for name in operands_of(call)]
     if call.inplace or call.q_out is not None:
         targets = (call.q, call.k) if call.inplace else (call.q_out, call.k_out)
         results = [target.copy_(result) for target, result in zip(targets, results, strict=False)]
@@ -91,16 +104,18 @@ def tables(
 
 
 def _table_rows(call: Call, constant: Constant) -> Pair:
-    table = call.cos if call.angles is None else call.angles
+    table = table_of(call)
     row, has_row = composed.flat_rows(call, table)
     # A bad position gets a row past the end, which ONNX's Gather refuses. Padding gets any row.
-    past_the_end = table.shape[-2] * (table.shape[0] if table.dim() == 3 else 1)
+    past_the_end = table.shape[0] * (table.shape[1] if table.dim() > 2 else 1)
     row = torch.where(has_row, row, row * 0 + past_the_end)
     if call.cu_seqlens is not None:
         row = row * (torch.arange(row.shape[0], device=row.device) < call.cu_seqlens[-1])
 
     def rows_of(table: Tensor) -> Tensor:
-        return torch.nn.functional.embedding(row, table.flatten(0, -2))
+        rows = torch.nn.functional.embedding(row, composed.flat_table(table))
+        heads = table.shape[2] if table.dim() == 4 else 1
+        return rows.reshape(*row.shape, heads, table.shape[-1]).movedim(-2, heads_dim(call))
 
     if call.angles is None:
         return rows_of(call.cos), rows_of(call.sin)

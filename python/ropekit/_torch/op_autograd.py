@@ -90,9 +90,10 @@ def out_of_place(call: Call) -> Call:
     changes: dict[str, Any] = {"inplace": False, "q_out": None, "k_out": None}
     # Under functorch, requires_grad speaks only for the innermost transform.
     transformed = internals.may_have_tangents()
-    if transformed or derivatives.reads_inputs(call, autograd.requiring_gradient(call)):
-        copy = torch.clone if transformed or _have_tangent((call.q, call.k)) else ops.snapshot
-        for name in operands_of(call):
+    needed = autograd.requiring_gradient(call)
+    for name in operands_of(call):
+        if transformed or derivatives.reads_input(call, name, needed):
+            copy = torch.clone if transformed or _have_tangent((call.q, call.k)) else ops.snapshot
             changes[name] = copy(getattr(call, name))
     return replace(call, changes)
 

@@ -6,7 +6,7 @@ a default may be added at the end.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 from ropekit import _core, _direct
 from ropekit._arrays import Array
 from ropekit._call import Call, Pair, replace
+from ropekit._torch.operands import OWN_FIELDS
 from ropekit._torch.schemas import ROTATE, WRITE, Signature, rope_of
 
 LIBRARY: Any = torch.library.Library("ropekit", "DEF")  # type: ignore[no-untyped-call]
@@ -87,15 +88,17 @@ def rotate(call: Call) -> Pair:
 snapshot = _define("snapshot", "Tensor x", "Tensor", torch.clone, torch.empty_like)
 
 
-def per_operand(q: Array, k: Array, q_weight: Array, k_weight: Array, *rest: Any) -> list[Tensor]:
-    """The order of norm_backward's results."""
-    return [tensor for tensor in (q, q_weight, k, k_weight) if tensor is not None]
+def _with_gradients(values: Sequence[Any]) -> list[Tensor]:
+    """The arguments whose gradients norm_backward returns, in their order."""
+    given = ROTATE.by_name(values)
+    tensors = [given[operand + ending] for operand in "qk" for ending in OWN_FIELDS]
+    return [tensor for tensor in tensors if tensor is not None]
 
 
 def _norm_backward(q_grad: Tensor, k_grad: Array, *values: Any) -> list[Tensor]:
-    grads = per_operand(*_core.norm_backward(ROTATE.call_of(values), q_grad, k_grad))
+    grads = _core.norm_backward(ROTATE.call_of(values), q_grad, k_grad)
+    pairs = zip([grad for grad in grads if grad is not None], _with_gradients(values), strict=True)
     # A stored call's weights may have been flattened.
-    pairs = zip(grads, per_operand(*values), strict=True)
     return [grad if grad.dim() == x.dim() else grad.reshape(x.shape) for grad, x in pairs]
 
 
@@ -104,7 +107,7 @@ norm_backward = _define(
     f"Tensor q_out_grad, Tensor? k_out_grad, {ROTATE.text}",
     "Tensor[]",
     _norm_backward,
-    lambda q_grad, k_grad, *values: [torch.empty_like(x) for x in per_operand(*values)],
+    lambda q_grad, k_grad, *values: [torch.empty_like(x) for x in _with_gradients(values)],
 )
 
 tables = _define(

@@ -11,10 +11,13 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ropekit._call import Call, replace
+from torch import Tensor
+
+from ropekit._call import FIELDS, Call, replace
 from ropekit._rope_settings import RopeSettings
 from ropekit._stages import BY_SHAPE, flat_weights
 from ropekit._torch import arguments
+from ropekit._torch.operands import without_tables
 
 _AFTER_Q = (
     "Tensor? k, Tensor? q_weight, Tensor? k_weight, Tensor? cos, Tensor? sin, Tensor? angles, "
@@ -30,7 +33,17 @@ _OUTPUTS = (
 # means. The flag says that it concerns only a call that writes, as an argument of Store does.
 _ADDED = [
     (f'str? over="{BY_SHAPE}"', False),
+    ('str kind="rms"', False),
+    ("Tensor? q_bias=None, Tensor? k_bias=None", False),
+    ("bool after=False", False),
+    ("bool q_without_weight=False, bool k_without_weight=False", False),
+    ("bool round_before_weight=False, bool round_between=False", False),
+    ("float? q_out_scale=None, float? k_out_scale=None", True),
+    ("Tensor? q_out_scales=None, Tensor? k_out_scales=None", True),
+    ("Tensor? k_scales=None, Tensor? v_scales=None", True),
 ]
+# A scale is one field. An op takes a number under its name, and a tensor under the plural.
+_SCALE_TENSORS = {name: name + "s" for name in FIELDS if name.endswith("_scale")}
 
 
 @functools.lru_cache(maxsize=256)
@@ -52,17 +65,28 @@ class Signature:
             if default:
                 self.defaults[name] = ast.literal_eval(default)
         self.names = tuple(self.types)
+        self.scales = tuple(pair for pair in _SCALE_TENSORS.items() if pair[0] in self.types)
 
     def arguments_of(self, call: Call) -> list[Any]:
         # An op names a Rope by its stored form, and has no q or k when it works in place.
         special = {"rope": None if call.rope is None else call.rope._spec}
         if call.inplace:
             special.update({"q_out": call.q, "k_out": call.k, "q": None, "k": None})
+        for name, plural in self.scales:
+            scale = getattr(call, name)
+            is_tensor = isinstance(scale, Tensor)
+            special[name], special[plural] = (None, scale) if is_tensor else (scale, None)
         return [special[name] if name in special else getattr(call, name) for name in self.names]
 
-    def call_of(self, values: Sequence[Any]) -> Call:
+    def by_name(self, values: Sequence[Any]) -> dict[str, Any]:
         """The dispatcher leaves out the last arguments where they have their defaults."""
-        fields = {**self.defaults, **dict(zip(self.names, values, strict=False))}
+        return {**self.defaults, **dict(zip(self.names, values, strict=False))}
+
+    def call_of(self, values: Sequence[Any]) -> Call:
+        fields = self.by_name(values)
+        for name, plural in self.scales:
+            if (tensor := fields.pop(plural)) is not None:
+                fields[name] = tensor
         if fields["rope"] is not None:
             fields["rope"] = rope_of(fields["rope"])
         if fields["q"] is None:
@@ -83,6 +107,8 @@ _OPTIONAL = {name for name, default in Call._field_defaults.items() if default i
 def _converter(name: str, kind: str) -> Callable[[Any, str], Any]:
     if "!" in kind or name in ("q", "k"):
         return arguments.require_tensor
+    if name in _SCALE_TENSORS:
+        return arguments.scale_of
     converters: dict[str, Callable[[Any, str], Any]] = {
         "Tensor": arguments.tensor_of,
         "SymInt": arguments.integer_of,
@@ -97,7 +123,7 @@ def _converter(name: str, kind: str) -> Callable[[Any, str], Any]:
 _CONVERTERS = tuple(
     (name, _converter(name, kind), name in _OPTIONAL)
     for name, kind in WRITE.types.items()
-    if name not in ("rope", "offsets")
+    if name in FIELDS and name not in ("rope", "offsets")
 )
 
 
@@ -111,4 +137,5 @@ def checked(call: Call) -> Call:
     if call.offsets is not None:
         changes["offsets"], offset = arguments.tensor_or_integer(call.offsets, "offsets")
         changes["offset"] = call.offset + offset
-    return replace(call, changes)
+    call = replace(call, changes)
+    return without_tables(call) if call.rotary_dim == 0 else call

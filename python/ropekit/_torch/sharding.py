@@ -14,7 +14,17 @@ from torch import Tensor
 from ropekit._arrays import Array
 from ropekit._call import Call, Pair, replace
 from ropekit._torch import op_autograd, routes
-from ropekit._torch.operands import head_size, narrowed, operands_of, spans_heads
+from ropekit._torch.operands import (
+    has_norm,
+    has_tables_per_head,
+    head_size,
+    narrowed,
+    norm_parameters,
+    norm_size,
+    operands_of,
+    spans_heads,
+    table_of,
+)
 from ropekit._torch.schemas import INPUTS
 
 try:
@@ -53,6 +63,16 @@ def _check(call: Call) -> None:
             raise TypeError(f"{name} must be a DTensor when another argument is, but is plain")
         if data.dim() not in (3, 4):
             raise ValueError(f"{name} must have 3 or 4 dimensions, but has shape {data.shape}")
+        if has_tables_per_head(call) and call.layout != "bsd":
+            table, heads = table_of(call), data.shape[_dim_names(call).index("h")]
+            if table.shape[2] != heads:
+                raise ValueError(
+                    f"a table per head must have the {heads} heads of {name}, but has {table.shape}"
+                )
+    if (has_norm(call) or has_norm(call, "k")) and has_norm(call, "k") != (call.k is not None):
+        raise ValueError("k_weight must be given exactly when k is")
+    if call.q_bias is not None and not has_norm(call):
+        raise ValueError("q_bias needs q_weight, which was not given")
     for name in INPUTS:
         tensor = getattr(call, name)
         if isinstance(tensor, DTensor) and tensor.device_mesh != _mesh_of(call):
@@ -95,17 +115,16 @@ def _heads_are_independent(call: Call, pieces: int) -> bool:
         if heads % (size * pieces) != 0:
             return False
         heads //= size
-    if call.q_weight is None:
-        return True
     if spans_heads(call):
         return False
-    is_even = call.q_weight.shape == (heads * size,) and heads % pieces == 0
-    return is_even or call.q_weight.shape in ((size,), (heads, size))
+    size = norm_size(call, call.q)
+    shapes = [(size,), (heads, size), *([(heads * size,)] if heads % pieces == 0 else [])]
+    return all(tuple(tensor.shape) in shapes for tensor in norm_parameters(call))
 
 
 def _weight_dims(call: Call, weight: Array, data: Array) -> str:
-    """A weight per head is cut as the heads are."""
-    if weight is None or weight.shape == (head_size(call, data),):
+    """A weight or a bias per head is cut as the heads are."""
+    if weight is None or weight.shape == (norm_size(call, data),):
         return ""
     return "h" if weight.dim() == 1 else "h."
 
@@ -160,13 +179,14 @@ def _first_token(call: Call, cuts: list[str]) -> int:
 
 def _rows_follow_tokens(call: Call) -> bool:
     """Whether the tables hold a row per token and are cut along them, as the data may be."""
-    table = call.cos if call.angles is None else call.angles
+    table = table_of(call)
     if not isinstance(table, DTensor) or table.dim() < 2 or call.offset != 0:
         return False
     if call.positions is not None or call.offsets is not None or call.cu_seqlens is not None:
         return False
-    is_cut = any(placement.is_shard(table.dim() - 2) for placement in table.placements)
-    return is_cut and table.shape[-2] == call.q.shape[_dim_names(call).index("s")]
+    rows = 0 if table.dim() == 2 else 1
+    is_cut = any(placement.is_shard(rows) for placement in table.placements)
+    return is_cut and table.shape[rows] == call.q.shape[_dim_names(call).index("s")]
 
 
 def _local_call(call: Call, cuts: list[str]) -> Call:
@@ -174,14 +194,17 @@ def _local_call(call: Call, cuts: list[str]) -> Call:
     tokens = data.replace("h", "").replace("d", "")
     batch = "b" if "b" in data else "."
     rows_follow = _rows_follow_tokens(call)
-    table = batch + ("s." if rows_follow else "..")
+    table = batch + ("s" if rows_follow else ".") + ("h." if has_tables_per_head(call) else ".")
+    k = call.q if call.k is None else call.k
     positions = "s" if call.positions is not None and call.positions.dim() == 1 else tokens
     offsets = batch if call.positions is None else tokens
     dim_names = {
         "q": data,
         "k": data,
         "q_weight": _weight_dims(call, call.q_weight, call.q),
-        "k_weight": _weight_dims(call, call.k_weight, call.q if call.k is None else call.k),
+        "k_weight": _weight_dims(call, call.k_weight, k),
+        "q_bias": _weight_dims(call, call.q_bias, call.q),
+        "k_bias": _weight_dims(call, call.k_bias, k),
         "cos": table,
         "sin": table,
         "angles": table,

@@ -32,7 +32,7 @@ Json keywords_of(const Settings& settings) {
   }
   if (!settings.axes.empty()) keywords["axes"] = settings.axes;
   keywords["pairing"] = kPairingNames.at(static_cast<size_t>(settings.window.pairing));
-  keywords["rotary_dim"] = settings.window.rotary_dim;
+  keywords["rotary_dim"] = settings.rotary_dim();
   keywords["rotary_offset"] = settings.window.rotary_offset;
   keywords["blocks"] = settings.window.blocks;
   return keywords;
@@ -71,7 +71,8 @@ Json describe_group(const ModelRope& model, const LayerGroup& group) {
 }  // namespace
 
 std::string spec_of(const Settings& settings) {
-  Json spec{{"format", settings.attention_factor != 0 ? 2 : 1}};
+  const bool fits_first_format = settings.attention_factor == 0 && settings.rotates();
+  Json spec{{"format", fits_first_format ? 1 : 2}};
   spec.update(keywords_of(settings));
   return spec.dump();
 }

@@ -8,8 +8,8 @@
 
 namespace ropekit::frequencies {
 
-// Format 2 adds attention_factor, which a reader of format 1 would drop without a word. Settings
-// are written in the lowest format that holds them.
+// Format 2 adds a rotary_dim of 0, and attention_factor, which a reader of format 1 would drop
+// without a word. Settings are written in the lowest format that holds them.
 inline constexpr int kSpecFormat = 2;
 
 // Takes completed settings. settings_from_spec gives them back, bit for bit.

@@ -41,6 +41,12 @@ void read_value(const Field& field, std::string_view /*key*/, std::vector<double
   list = read_list<double>(field);
 }
 
+int64_t read_rotary_dim(const Field& field) {
+  if (!field) return 0;
+  const int64_t width = field.integer(0, kMaxHeadDim);
+  return width == 0 ? int64_t{ROPEKIT_NO_ROTATION} : width;
+}
+
 // With no model behind it, a key that would do nothing is a mistake.
 Scaling read_callers_scaling(const Field& dict) {
   if (dict.keys().empty()) return {};
@@ -155,7 +161,7 @@ void apply_keywords(const Field& keywords, Settings& settings) {
   ropekit_window& window = settings.window;
   if (given("head_dim")) settings.head_dim = whole("head_dim", 1);
   if (given("pairing")) window.pairing = keywords["pairing"].choice(kPairingNames);
-  if (given("rotary_dim")) window.rotary_dim = keywords["rotary_dim"] ? whole("rotary_dim", 1) : 0;
+  if (given("rotary_dim")) window.rotary_dim = read_rotary_dim(keywords["rotary_dim"]);
   if (given("rotary_offset")) window.rotary_offset = whole("rotary_offset", -kMaxHeadDim);
   if (given("blocks")) window.blocks = static_cast<int32_t>(whole("blocks", 1));
   if (given("axes")) settings.axes = read_list<int32_t>(keywords["axes"]);

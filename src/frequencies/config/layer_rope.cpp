@@ -45,7 +45,7 @@ class LayerReader {
     if (!overridden("axes") || !overrides_["inv_freq"]) read_widths();
     settings_ = complete_settings(std::move(settings_));
     if (!model_.is_latent()) drop_softmax_factor();
-    if (!overridden("axes")) read_sections();
+    if (!overridden("axes") && settings_.rotates()) read_sections();
     if (model_.fact("reversed") && !overrides_["inv_freq"]) reverse();
     return {std::move(settings_), std::move(from_defaults_), replaced_theta_};
   }
@@ -309,7 +309,7 @@ class LayerReader {
 
   void move_window_to_end() {
     ropekit_window& window = settings_.window;
-    if (!overridden("rotary_offset")) window.rotary_offset = -window.rotary_dim;
+    if (!overridden("rotary_offset")) window.rotary_offset = -settings_.rotary_dim();
   }
 
   // Other models than DeepSeek's kind use mscale_all_dim for the amplitude alone.
