@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import numpy.typing as npt
 
-from ropekit import _core
+from ropekit import _core, _gguf
 from ropekit._arrays import index_of
 
 if TYPE_CHECKING:
@@ -88,6 +88,8 @@ def describe_config(config: Any, **overrides: Any) -> dict[str, Any]:
     - ``model_type``: the language model's, or None.
     - ``needs_layer_type``: whether ``from_config`` must be told a layer type.
     - ``ignored_keys``: keys that speak of RoPE, and that change nothing or that overrides settle.
+    - ``positions``: for an image or video model, how it makes them.
+    - ``vision``: for a model with a vision tower that ropekit reads, the tower's description.
     - ``layer_types``: one dict for each type of attention layer, with:
 
       - ``layer_type``: its name, or None where the model has no layer types.
@@ -103,6 +105,8 @@ def describe_config(config: Any, **overrides: Any) -> dict[str, Any]:
       - ``from_defaults``: the names of the settings that came, wholly or in part, from the model
         type and not from the file.
     """
+    if _gguf.is_gguf(config):
+        return _gguf.describe(config, overrides, describe_config)
     description = _core.Rope.describe_config(*_config_source(config), _keywords_json(**overrides))
     return dict(json.loads(description))
 
@@ -164,12 +168,16 @@ class RopeSettings:
         """A model's RoPE, or a ValueError that says why it can't be told.
 
         Args:
-            config: The path of a config.json or of its folder, a dict, or a transformers config.
+            config: The path of a config.json, its folder or a GGUF file; a dict; or a transformers
+                config.
             layer_type: Such as ``"sliding_attention"``. Required where layer types differ.
+                ``"vision"`` gives the vision tower of a multimodal model.
             overrides: Keywords of ``Rope``, which replace what the config says.
         """
         if layer_type is not None and not isinstance(layer_type, str):
             raise TypeError(f"layer_type must be a string, but got {layer_type!r}")
+        if _gguf.is_gguf(config):
+            return cls._from_spec(_gguf.spec_of(describe_config(config, **overrides), layer_type))
         native = _core.Rope.from_config(
             *_config_source(config), _keywords_json(**overrides), layer_type
         )

@@ -27,11 +27,14 @@ class Port:
     sign: int = 1
     first_position: int = 0
     positions: np.ndarray | None = None
+    axes: list | None = None  # each pair's; positions are then [axes, tokens]
+    widths: tuple = ()  # the frequencies restart in each run of channels
     swapped: bool = False
     dtype: str = "bfloat16"
     eager: bool = False  # float32 angles, then tables and products in the data's type
     rounded: tuple = ()  # a type, then any of "positions", "frequencies", "angles"
     activations: str = "normal"
+    formula: str = "right"  # or "missing_minus", "overwritten_input"
     noise: float = 0.0
     seed: int = 0
 
@@ -40,6 +43,8 @@ class Port:
 
     def frequencies(self):
         width, scaling = self.rotary_dim, self.scaling
+        if self.widths:
+            return np.concatenate([self.theta ** (-np.arange(0, w, 2) / w) for w in self.widths])
         pair = np.arange(width // 2)
         base = self.theta ** (-2 * pair / width)
         factor = scaling.get("factor", 1)
@@ -69,7 +74,8 @@ class Port:
 
         positions = self.first_position + np.arange(self.tokens)
         positions = kept("positions", positions if self.positions is None else self.positions)
-        return kept("angles", positions[:, None] * kept("frequencies", self.frequencies()))
+        positions = positions[:, None] if positions.ndim == 1 else positions[self.axes].T
+        return kept("angles", positions * kept("frequencies", self.frequencies()))
 
     def inputs(self):
         rng = np.random.default_rng(self.seed)
@@ -95,8 +101,10 @@ class Port:
         p, q = halves if self.pairing == "half" else neighbours
         u, v = neighbours if self.pairing == "interleaved" else halves
         y = x.copy()
-        y[..., u] = kept(x[..., p] * cos) - kept(x[..., q] * sin)
-        y[..., v] = kept(x[..., q] * cos) + kept(x[..., p] * sin)
+        minus = 1 if self.formula == "missing_minus" else -1
+        y[..., u] = kept(x[..., p] * cos) + minus * kept(x[..., q] * sin)
+        first = cast(y[..., u], self.dtype) if self.formula == "overwritten_input" else x[..., p]
+        y[..., v] = kept(x[..., q] * cos) + kept(first * sin)
         noise = np.random.default_rng(self.seed + 1).standard_normal(y.shape)
         return cast(y + self.noise * noise, self.dtype)
 

@@ -126,7 +126,7 @@ def test_a_missing_file_is_named(tmp_path):
          "rope_scaling.factor is 4, but the language model reads only text_config"),
         ({"rope_theta": ["x" * 10**6] * 9},
          r'rope_theta must be a number, but got \["x{78}\.\.\.$'),
-        ({"model_type": "pixtral"}, "Rope.axial"),
+        ({"model_type": "vjepa2"}, "Rope.axial"),
         ({"model_type": "qwen2_vl"}, r"mrope_section must add up to the 32 pairs.*\[16,24,24\]"),
     ],
 )  # fmt: skip

@@ -39,7 +39,9 @@ def run(arguments: Namespace) -> Report:
             f"{views['q'].shape[1]} tokens and the batch of {files['q'].path}"
         )
     rope = model or ropekit.Rope(keywords.pop("head_dim", views["q"].shape[3]), **keywords)
-    positions = _positions(arguments, rope, views["q"].shape[:2])
+    source, shape = arguments.positions or "0", views["q"].shape[:2]
+    positions = inputs.positions_for(rope, source, arguments.layout, shape)
+    positions = positions if rope.axes else positions[0]
     seq_len = arguments.seq_len or max(math.ceil(positions.max()) + 1, 1)
 
     with working("Rotating"):
@@ -103,21 +105,6 @@ def _rope_keywords(arguments: Namespace) -> dict[str, Any]:
     return keywords
 
 
-def _positions(arguments: Namespace, rope: ropekit.Rope, shape: tuple[int, ...]) -> Array:
-    source, axes = arguments.positions or "0", max(rope.axes or [0]) + 1
-    values = inputs.positions_of(source, shape[1])
-    positions = inputs.spread_positions(values, source, arguments.layout, shape, axes)
-    frequencies = rope.frequencies()
-    is_axial = (
-        axes > 1 and (frequencies == frequencies.max()).sum() > 1
-    )  # they restart on each axis
-    if is_axial and len(positions) == 1:
-        raise ValueError(
-            f"this RoPE is for a grid of tokens, so give --positions of [{axes}, {shape[1]}]"
-        )
-    return positions if rope.axes else positions[0]
-
-
 def _make_dump(
     rope: ropekit.Rope, tensors: dict[str, Array], positions: Array, seq_len: int
 ) -> dump.Dump:
@@ -130,7 +117,7 @@ def _make_dump(
     window = window_of(rope, q.shape[3])
     settings = dump.Settings(head_dim=q.shape[3], **window.keywords())
     tables = rope.tables(positions[..., 0, :], dtype=settings.dtype, seq_len=seq_len)
-    cos, sin = (dump.per_channel(table, window) for table in tables)
+    cos, sin = (window.per_channel(table) for table in tables)
     normed = {name: x[0].astype(settings.dtype) for name, x in tensors.items()}
     roped = {
         name: ropekit.apply(x, cos=cos, sin=sin, layout="thd", **window.keywords())

@@ -81,12 +81,23 @@ def _tensor_flags(command: Any) -> None:
         help="of raw files (default: bfloat16, if --shape has no -1), or of integers' bits",
     )
     add("--head-dim", type=_count, help="the head size, which also splits [tokens, hidden] input")
+    _model_flags(command)
+
+
+def _model_flags(command: Any) -> None:
+    add = command.add_argument
     add(
         "--positions",
         help="a .npy, .npz, .safetensors or text file, a list such as 0,1,2,0,1, or the first one",
     )
-    add("--config", help="the model's config.json, or its folder")
+    add("--config", help="the model's config.json, its folder, or a GGUF file")
     add("--layer-type", help="such as sliding_attention, where the config has several")
+
+
+def _seq_len_flag(command: Any) -> None:
+    command.add_argument(
+        "--seq-len", type=_count, help="for dynamic NTK and LongRoPE (default: last position + 1)"
+    )
 
 
 def _window_flags(command: Any) -> None:
@@ -123,7 +134,8 @@ def parser() -> argparse.ArgumentParser:
         "check",
         "Check a dump of one layer, and find the cause of a mismatch.",
         "dump/ --head-dim 64 --plot error.png",
-        "DIR holds q_normed.bin, q_roped.bin, k_normed.bin, k_roped.bin, cos.bin and sin.bin.",
+        "DIR holds q_normed.bin, q_roped.bin, k_normed.bin, k_roped.bin, cos.bin and sin.bin.\n"
+        "With --config, the tables are checked against the model too.",
     )
     check.add_argument("folder", type=Path, metavar="DIR")
     check.add_argument("--head-dim", type=_count, help="the head size (default: 128)")
@@ -133,6 +145,8 @@ def parser() -> argparse.ArgumentParser:
     check.add_argument(
         "--tolerance", type=_positive, default=1e-2, help="relative, in L2 (default: 0.01)"
     )
+    _model_flags(check)
+    _seq_len_flag(check)
     _device_flag(check)
     _plot_flag(check, "the error by token and channel")
 
@@ -149,10 +163,12 @@ def parser() -> argparse.ArgumentParser:
     diagnose.add_argument(
         "--pairing", choices=PAIRINGS, help="the config's, for a model type that is not known"
     )
-    _plot_flag(diagnose, "measured against expected frequencies")
+    _plot_flag(diagnose, "the frequencies, or the error if nothing fits")
 
     inspect = _command(commands, "inspect", "Describe a model's RoPE.", "Qwen3-8B/config.json")
-    inspect.add_argument("config", metavar="CONFIG", help="a config.json, or its folder")
+    inspect.add_argument(
+        "config", metavar="CONFIG", help="a config.json, its folder, or a GGUF file"
+    )
     inspect.add_argument("--pairing", choices=PAIRINGS, help="for a model type that is not known")
     _plot_flag(inspect, "the wavelength of each pair")
 
@@ -181,9 +197,7 @@ def parser() -> argparse.ArgumentParser:
         "--theta", type=_positive, help="the base of the frequencies (default: 10000)"
     )
     apply.add_argument("--scaling", help="""JSON, such as '{"rope_type": "linear", "factor": 4}'""")
-    apply.add_argument(
-        "--seq-len", type=_count, help="for dynamic NTK and LongRoPE (default: last position + 1)"
-    )
+    _seq_len_flag(apply)
 
     bench = _command(
         commands, "bench", "Time ropekit against a plain copy.", "--dtype float32 --threads 1"

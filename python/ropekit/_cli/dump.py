@@ -10,8 +10,6 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ropekit._cli import reading, writing
 from ropekit._cli.choices import DTYPES, LAYOUTS, PAIRINGS
 from ropekit._cli.inputs import axis_order
@@ -43,10 +41,11 @@ class Settings:
     dtype: str = "bfloat16"
 
     @classmethod
-    def of(cls, folder: Path, flags: dict[str, Any]) -> Settings:
+    def of(cls, folder: Path, defaults: dict[str, Any], flags: dict[str, Any]) -> Settings:
+        """Flags go before ropekit.json, and that before a config's defaults."""
         path = folder / _METADATA
         if not path.exists():
-            return cls(**flags)
+            return cls(**defaults | flags)
         try:
             saved = cls(**{key: x for key, x in _read_metadata(folder).items() if key != _DIGESTS})
         except TypeError as error:
@@ -182,11 +181,3 @@ def _read_equal_sizes(
         state = "is missing" if sizes[short] < 0 else f"has {sizes[short]} bytes"
         raise ValueError(f"{short} {state}, but should have {sizes[long]} bytes like {long.name}")
     return reading.raw(first, shape, dtype).load(), reading.raw(second, shape, dtype).load()
-
-
-def per_channel(table: Array, window: Window) -> Array:
-    """A table with one value per pair, spread over the pair's two channels."""
-    result = np.empty((len(table), window.width), table.dtype)
-    for channels in window.moved(0).output_channels():
-        result[:, channels] = table
-    return result

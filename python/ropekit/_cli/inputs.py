@@ -86,7 +86,7 @@ def refuse_ambiguous_shape(
             )
 
 
-def positions_of(argument: str, tokens: int) -> Array:
+def _read_positions(argument: str, tokens: int) -> Array:
     """As they were saved. A single number is the first of consecutive positions."""
     is_list = re.fullmatch(_LIST, argument) is not None and not argument.startswith("./")
     if is_list:
@@ -128,7 +128,7 @@ def _numbers_in(text: str, source: str, tokens: int) -> Array:
     return np.array(rows if is_table else words, np.float64)
 
 
-def spread_positions(
+def _spread_positions(
     values: Array, source: str, layout: str | None, shape: tuple[int, ...], axes: int | None
 ) -> Array:
     """The positions as ``[axes or 1, sequences, tokens]``.
@@ -156,6 +156,25 @@ def spread_positions(
         wanted = [axes, *shape] if axes and axes > 1 else list(shape)
         raise ValueError(f"{described}, but {tokens} tokens need [{tokens}] or {wanted}")
     return np.broadcast_to(given, (len(given), *shape))
+
+
+def positions_for(
+    rope: ropekit.Rope | None, source: str, layout: str | None, shape: tuple[int, ...]
+) -> Array:
+    """--positions as ``[axes or 1, sequences, tokens]``, where ``shape`` is the last two."""
+    axes = max(rope.axes or [0]) + 1 if rope else None
+    positions = _spread_positions(_read_positions(source, shape[1]), source, layout, shape, axes)
+    if rope and rope.axes and len(positions) == 1 and is_axial(rope):
+        raise ValueError(
+            f"this RoPE is for a grid of tokens, so give --positions of [{axes}, {shape[1]}]"
+        )
+    return positions
+
+
+def is_axial(rope: ropekit.Rope) -> bool:
+    """Whether the frequencies start afresh on another axis. A token's index then means nothing."""
+    inv_freq = abs(rope.frequencies())
+    return bool((np.diff(inv_freq[inv_freq > 0]) >= 0).any())
 
 
 def files_named(arguments: Namespace) -> list[Path]:

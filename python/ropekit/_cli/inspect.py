@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from argparse import Namespace
 from collections import Counter
@@ -23,9 +24,25 @@ def run(arguments: Namespace) -> Report:
     report.say(
         f"{model['model_type'] or 'A model of no stated type'}, from {arguments.config}", "bold"
     )
+    wavelengths = _describe(report, model, arguments.config, overrides, None)
+    if model["ignored_keys"]:
+        report.say()
+        report.say(f"Keys that this model type does not read: {', '.join(model['ignored_keys'])}")
+    if "vision" in model:
+        wavelengths |= _describe(report, model["vision"], arguments.config, {}, "vision")
+    if arguments.plot:
+        writing.check_outputs(files_named(arguments), [arguments.plot])
+        plots.wavelengths(arguments.plot, wavelengths)
+    return report
+
+
+def _describe(
+    report: Report, model: dict[str, Any], path: str, overrides: dict[str, Any], tower: str | None
+) -> dict[str, list[float]]:
+    """Adds a table for each layer type, and gives the wavelengths of each."""
     wavelengths = {}
     for layer in model["layer_types"]:
-        title = layer["layer_type"] or "all layers"
+        title = tower or layer["layer_type"] or "all layers"
         report.say()
         report.say(title if layer["settings"] else f"{title}: no RoPE", "bold")
         rows = [
@@ -34,26 +51,19 @@ def run(arguments: Namespace) -> Report:
             if layer[key]
         ]
         if layer["settings"]:
-            del layer["spec"]
-            keywords = {"layer_type": layer["layer_type"]} if model["needs_layer_type"] else {}
+            settings = json.loads(layer.pop("spec"))  # which keeps an axial RoPE's theta and widths
+            keywords = {"layer_type": title} if tower or model["needs_layer_type"] else {}
             listed = "".join(f", {key}={value!r}" for key, value in (keywords | overrides).items())
-            layer["call"] = f"ropekit.Rope.from_config({arguments.config!r}{listed})"
+            layer["call"] = f"ropekit.Rope.from_config({path!r}{listed})"
             inv_freq = map(abs, layer["frequencies"])
             layer["wavelengths"] = [math.tau / value if value else math.inf for value in inv_freq]
             wavelengths[title] = layer["wavelengths"]
-            rows += _rows(layer)
-        report.table(rows)
-    if model["ignored_keys"]:
-        report.say()
-        report.say(f"Keys that this model type does not read: {', '.join(model['ignored_keys'])}")
-    if arguments.plot:
-        writing.check_outputs(files_named(arguments), [arguments.plot])
-        plots.wavelengths(arguments.plot, wavelengths)
-    return report
+            rows += _rows(layer, settings)
+        report.table(rows + ([["positions", model["positions"]]] if "positions" in model else []))
+    return wavelengths
 
 
-def _rows(layer: dict[str, Any]) -> list[list[str]]:
-    settings = layer["settings"]
+def _rows(layer: dict[str, Any], settings: dict[str, Any]) -> list[list[str]]:
     size, width = settings["head_dim"], settings["rotary_dim"]
     offset = Window.of(settings, size).offset
     half = width // settings["blocks"] // 2
@@ -85,7 +95,7 @@ def _rows(layer: dict[str, Any]) -> list[list[str]]:
         ),
         ("scaling", format_setting(settings.get("scaling", "none")), ["scaling"]),
         ("amplitude", f"{layer['attention_factor']:.6g} on cos and sin", []),
-        ("axes", _axes(settings.get("axes")), ["axes"]),
+        ("axes", _axes(settings), ["axes"]),
         ("wavelengths", lengths + (", at short context" if layer["needs_seq_len"] else ""), []),
     ]
     if layer["softmax_factor"] != 1:
@@ -99,8 +109,13 @@ def _rows(layer: dict[str, Any]) -> list[list[str]]:
     ]
 
 
-def _axes(axes: list[int] | None) -> str:
-    if not axes:
+def _axes(settings: dict[str, Any]) -> str:
+    if widths := settings.get("widths"):
+        pairs = ", ".join(str(width // 2) for width in widths)
+        return (
+            f"{len(widths)} position axes drive {pairs} pairs, in runs that restart the frequencies"
+        )
+    if not (axes := settings.get("axes")):
         return "one position per token"
     counts = [str(count) for _, count in sorted(Counter(axes).items())]
     order = "in runs" if axes == sorted(axes) else "taking turns"

@@ -15,10 +15,9 @@ from ropekit._cli import writing
 from ropekit._cli.report import printable
 
 if TYPE_CHECKING:
+    from ropekit._diagnosis.confirm import ErrorMap
     from ropekit._diagnosis.numbers import Array
     from ropekit._diagnosis.result import Diagnosis
-
-_MAX_ROWS = 256
 
 
 @contextmanager
@@ -36,14 +35,10 @@ def _panels(path: Path, count: int) -> Iterator[Any]:
     writing.write({path: [picture.getvalue()]})
 
 
-def errors(path: Path, tensors: Mapping[str, Array]) -> None:
-    with _panels(path, len(tensors)) as panels:
-        for panel, (name, error) in zip(panels, tensors.items(), strict=True):
-            tokens, _, channels = error.shape
-            # Take the worst of neighbouring tokens, since resampling could drop a single bad one.
-            rows = np.maximum.reduceat(
-                error.max(axis=1), np.arange(0, tokens, -(-tokens // _MAX_ROWS))
-            )
+def errors(path: Path, maps: Mapping[str, ErrorMap]) -> None:
+    with _panels(path, len(maps)) as panels:
+        for panel, (name, error_map) in zip(panels, maps.items(), strict=True):
+            rows, tokens, channels = error_map.rows, error_map.tokens, error_map.rows.shape[1]
             extent = (-0.5, channels - 0.5, tokens - 0.5, -0.5)
             top = float(rows[np.isfinite(rows)].max(initial=0)) or 1
             image = panel.imshow(
@@ -51,7 +46,7 @@ def errors(path: Path, tensors: Mapping[str, Array]) -> None:
             )
             image.set_cmap(image.get_cmap().with_extremes(bad="red"))
             nan = "" if np.isfinite(rows).all() else " (red: NaN or infinity)"
-            panel.set(title=f"{name}: largest absolute error over the heads{nan}", ylabel="token")
+            panel.set(title=f"Largest error over the heads: {name}{nan}", ylabel="token")
             panel.yaxis.get_major_locator().set_params(integer=True)
             panel.figure.colorbar(image, ax=panel)
         panels[-1].set_xlabel("channel")

@@ -11,6 +11,10 @@ def settings_table(report: Report, found: Diagnosis) -> None:
         for setting, value in values.items()
         if (value is not None or setting in found.open) and (setting, value) != ("blocks", 1)
     ]
+    if found.axes:
+        rows.append(["axes", format_setting(found.axes)])
+    if found.widths:
+        rows.append(["widths", f"{found.widths}, in each of which the frequencies restart"])
     if found.error is not None:
         rows.append(["error left", f"{found.error:.1e}, in {found.precision} data"])
     if found.call:

@@ -1,13 +1,17 @@
 """Finds the RoPE that maps one tensor to another.
 
-Each step measures what the next one explains, and `search` runs them in this order:
+Each step measures what the next one explains:
 
+    search       what else lies between the tensors: a layout, a permutation, a norm (norms)
     windows      which channels form pairs: a rotation keeps each pair's length
-    angles       each pair's angle at each token, with its variance
+    angles       each pair's angle at each token, with its variance (noise)
+    candidates   the fits to try, from these three:
     regular      frequencies and a first position, where the angles are linear in the position
-    irregular    16-bit rounding and uneven positions, where they are not
+    irregular    16-bit rounding, uneven positions and reciprocal frequencies, where they are not
+    axes         each pair's position axis, where there are several
     naming       round numbers and a config's words for the frequencies
-    confirm      the engine runs the answer, on more data than it was fitted to
+    confirm      the engine runs the answer on every row
+    answer       the report, and its sentences (findings)
 
 A value is reported only if every answer that fits agrees on it. These words recur:
 

@@ -10,59 +10,31 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ropekit._diagnosis.noise import Noise, estimate_noise
 from ropekit._diagnosis.numbers import ROUNDING_ERROR, TINY, Array, wrap
 from ropekit._diagnosis.sample import Sample
-from ropekit._diagnosis.windows import Window, as_complex
+from ropekit._diagnosis.windows import FAULTS, Window, as_complex, usual_windows
 
 UNKNOWN_VARIANCE = 1e6  # of an angle that the data does not show
 FLOAT32_SIGMA = 1e-7  # relative, of a value after one or two float32 operations
 MAX_CHI_SQUARE = 8**2  # of one among millions of values
 _MAX_ANGLE_SIGMA = 0.25  # radians. Beyond it, the error is no longer nearly Gaussian.
-_SIGMA_PER_ROUNDING_ERROR = 0.6  # allows for rounded inputs, tables and products
-_NOISE_SHAPES = ("even", "by value", "by pair", "by channel")
-_NOISE_VALUES = 1 << 14  # enough to estimate the noise from
-_NOISE_MARGIN = 1.5  # on its estimated variance
 _MAX_HEAD_SCATTER = 3**2  # mean chi-square of the heads about their common angle
+_MIN_SEPARATION = 0.05  # the squared sine between the factors of cos and sin, to tell them apart
+_TRIAL_TOKENS, _TRIAL_HEADS = 16, 4
+_MAX_FAULT_MISFIT = 0.02  # mean, as a share of a pair's length
 
 
 def float32_variance(angles: Array, inv_freq: Array) -> Array:
     """What float32 angles add. A power errs in proportion to its logarithm, so slow pairs more."""
-    return np.asarray((FLOAT32_SIGMA * angles * (1 - np.log(np.clip(inv_freq, 1e-12, 1)))) ** 2)
-
-
-@dataclass(frozen=True)
-class Noise:
-    """What may separate a value from the exact rotation: rounding, and perhaps something more."""
-
-    precision: str
-    shape: str = "even"  # what the variance beyond rounding is proportional to
-    level: float = 0.0  # the factor of that proportion
-
-    @property
-    def sigma(self) -> float:
-        """Relative. A precision finer than float16's would settle nothing more."""
-        error = max(ROUNDING_ERROR[self.precision], ROUNDING_ERROR["float16"])
-        return _SIGMA_PER_ROUNDING_ERROR * error
-
-    def rounding(self, terms: Array) -> Array:
-        subnormal = 2.0**-24 if self.precision == "float16" else 1e-30
-        return np.asarray(self.sigma**2 * terms + subnormal**2)
-
-    def profile(self, terms: Array, power: Array) -> Array:
-        if self.shape == "by channel":
-            return np.broadcast_to(power.mean(axis=(0, 1)), power.shape)
-        return {"even": np.ones_like(terms), "by value": terms, "by pair": power}[self.shape]
-
-    def variance(self, terms: Array, power: Array) -> Array:
-        """``terms`` sums the squares of a value and its two products; ``power`` is its pair's."""
-        extra = self.level * self.profile(terms, power) if self.level else 0
-        return np.asarray(self.rounding(terms) + extra)
+    growth = 1 + abs(np.log(np.maximum(abs(inv_freq), 1e-12)))
+    return np.asarray((FLOAT32_SIGMA * angles * growth) ** 2)
 
 
 @dataclass(frozen=True)
 class MeasuredAngles:
     window: Window
-    relative_positions: Array  # [tokens]
+    relative_positions: Array  # [tokens], or [tokens, axes]
     values: Array  # [tokens, pairs]
     variances: Array
     amplitudes: Array  # [pairs]
@@ -107,23 +79,30 @@ def max_mean_chi_square(count: int) -> float:
 
 
 def measure(sample: Sample, window: Window) -> MeasuredAngles:
+    """Fits ``y = amplitude * (cos * x + sin * partner)``. A rotation's partner is ``1j * x``."""
     x, y = as_complex(sample, window)
-    energy = (np.abs(x) ** 2).sum(axis=(0, 1)) + TINY
-    correlation = (x.conj() * y).sum(axis=1)
-    amplitudes, angles = np.abs(correlation).sum(axis=0) / energy, np.angle(correlation)
-
+    partner = window.sin_factor(x, y)
     # A change in length can't come from the angle, so it shows the noise alone.
-    length_changes = np.abs(y) - np.abs(x * y).sum(axis=(0, 1)) / energy * np.abs(x)
+    if window.fault:
+        amplitudes, angles, length_changes, separable = _fit_faulty(x, partner, y)
+    else:
+        energy = (np.abs(x) ** 2).sum(axis=(0, 1)) + TINY
+        correlation = (x.conj() * y).sum(axis=1)
+        amplitudes, angles = np.abs(correlation).sum(axis=0) / energy, np.angle(correlation)
+        length_changes = np.abs(y) - np.abs(x * y).sum(axis=(0, 1)) / energy * np.abs(x)
+        separable = np.ones(angles.shape, bool)
     shares = (length_changes**2).sum(axis=(0, 1)) / ((np.abs(y) ** 2).sum(axis=(0, 1)) + TINY)
-    noise = _estimate_noise(sample.precision, x, y, length_changes)
+    noise = estimate_noise(sample.precision, x, y, length_changes)
+    if window.fault or sample.lenient:
+        noise = noise.widened()
 
-    scaled = x * amplitudes
+    scaled, partner = x * amplitudes, partner * amplitudes
     power = np.abs(scaled) ** 2
     for _ in range(2):  # Gauss-Newton, with each channel weighted by its own variance
         rotation = np.exp(1j * angles)[:, None]
-        expected = scaled * rotation
+        expected = rotation.real * scaled + rotation.imag * partner
         first, second = (noise.variance(terms, power) for terms in _terms(scaled, rotation))
-        error, tangent = y - expected, 1j * expected
+        error, tangent = y - expected, rotation.real * partner - rotation.imag * scaled
         information = (tangent.real**2 / first + tangent.imag**2 / second).sum(axis=1)
         information += 1 / UNKNOWN_VARIANCE
         gradient = error.real * tangent.real / first + error.imag * tangent.imag / second
@@ -131,18 +110,20 @@ def measure(sample: Sample, window: Window) -> MeasuredAngles:
 
     # A rounded table errs alike for all heads, so more heads don't average it out.
     table = (noise.sigma * np.sin(2 * angles) / 2) ** 2 + ROUNDING_ERROR["float32"] ** 2
-    variances = 1 / information + table
+    twice = sample.lenient * (noise.sigma * np.sin(angles)) ** 2  # two tables, for half the angle
+    variances = 1 / information + table + twice
     amplitude_information = (power / np.maximum(first, second)).sum(axis=(0, 1))
     # Noise lengthens a pair on average.
     bias = (first + second).sum(axis=(0, 1)) / (power.sum(axis=(0, 1)) + TINY)
     amplitude_variances = 1 / (amplitude_information + 1 / UNKNOWN_VARIANCE)
     amplitude_variances += np.minimum(bias, UNKNOWN_VARIANCE) ** 2
-    scatter = np.abs(y - scaled * np.exp(1j * angles)[:, None]) ** 2 / (first + second)
+    error = y - np.cos(angles)[:, None] * scaled - np.sin(angles)[:, None] * partner
+    scatter = separable[:, None] * np.abs(error) ** 2 / (first + second)
     return MeasuredAngles(
         window,
         sample.relative_positions,
         angles,
-        np.where(variances < _MAX_ANGLE_SIGMA**2, variances, UNKNOWN_VARIANCE),
+        np.where(separable & (variances < _MAX_ANGLE_SIGMA**2), variances, UNKNOWN_VARIANCE),
         amplitudes,
         np.maximum(amplitudes, 1) ** 2 * amplitude_variances,
         noise,
@@ -151,39 +132,43 @@ def measure(sample: Sample, window: Window) -> MeasuredAngles:
     )
 
 
+def _fit_faulty(x: Array, partner: Array, y: Array) -> tuple[Array, Array, Array, Array]:
+    """Least squares for cos and sin, whose factors are not orthogonal as in a rotation."""
+    factors = (x, x), (x, partner), (partner, partner), (x, y), (partner, y)
+    xx, xp, pp, xy, py = ((a.conj() * b).real.sum(axis=1) for a, b in factors)
+    determinant = xx * pp - xp**2
+    separable = determinant > _MIN_SEPARATION * xx * pp
+    determinant = np.where(separable, determinant, np.inf)
+    table = (pp * xy - xp * py + 1j * (xx * py - xp * xy)) / determinant  # cos + 1j * sin
+    amplitude = np.median(abs(table[separable])) if separable.any() else 1.0
+    rotation = amplitude * np.exp(1j * np.angle(table))[:, None]
+    error = y - rotation.real * x - rotation.imag * partner
+    tangent = np.exp(1j * np.angle(rotation.real * partner - rotation.imag * x))
+    across = separable[:, None] * (error * tangent.conj()).imag  # what no angle can explain
+    return np.full(x.shape[2], amplitude), np.angle(table), across, separable
+
+
+def faulty_window(sample: Sample) -> list[Window]:
+    """The usual window and the wrong formula that fit best, if any fit. They change lengths."""
+    few = sample.part(
+        slice(None, None, -(-len(sample.tokens) // _TRIAL_TOKENS)), slice(_TRIAL_HEADS)
+    )
+    changes = abs(few.after - few.before) / (abs(few.after) + abs(few.before) + TINY)
+    changes = changes.mean(axis=(0, 1))
+
+    def misfit(window: Window) -> float:
+        x, y = as_complex(few, window)
+        across = _fit_faulty(x, window.sin_factor(x, y), y)[2]
+        inside = np.minimum(abs(across) / (abs(x) + TINY), 1).mean(axis=(0, 1)).sum()
+        outside = changes[: window.offset].sum() + changes[window.end :].sum()
+        return float(2 * inside + outside) / sample.head_dim
+
+    windows = [replace(w, fault=fault) for w in usual_windows(sample.head_dim) for fault in FAULTS]
+    return [w for w in sorted(windows, key=misfit)[:1] if misfit(w) < _MAX_FAULT_MISFIT]
+
+
 def _terms(x: Array, rotation: Array) -> tuple[Array, Array]:
     """For each of a pair's outputs, the sum of the squares of all that was rounded."""
     y = x * rotation
     first, second, cos, sin = x.real**2, x.imag**2, rotation.real**2, rotation.imag**2
     return first * cos + second * sin + y.real**2, second * cos + first * sin + y.imag**2
-
-
-def _estimate_noise(precision: str, x: Array, y: Array, length_changes: Array) -> Noise:
-    """Rounding alone if that explains the changes in length, else the likeliest noise on top."""
-    every = max(1, y.size // _NOISE_VALUES)
-    x, y, squares = x[::every], y[::every], length_changes[::every] ** 2
-    power = np.abs(y) ** 2
-    nonzero = power + np.abs(x) ** 2 > 0
-    if not nonzero.any():
-        return Noise(precision)
-    terms = 2 * (y.real**4 + y.imag**4) / (power + TINY)  # both channels', along the radius
-    # Float32 data is often rotated by bfloat16 tables.
-    for noise in (Noise(precision), Noise("bfloat16")):
-        chi_square = (squares / noise.rounding(terms))[nonzero]
-        if chi_square.mean() < 1 and chi_square.max() < 6**2:
-            return noise
-
-    def fitted(shape: str) -> tuple[float, Noise]:
-        noise, seen = Noise(precision, shape), squares[nonzero]
-        profile, base = noise.profile(terms, power)[nonzero], noise.rounding(terms)[nonzero]
-        level = max(float(seen.mean() / (profile.mean() + TINY)), 1e-30)
-        for _ in range(8):  # a fixed-point iteration for the maximum likelihood
-            variance = base + level * profile
-            weights = level * profile / variance
-            level *= float((weights * seen / variance).sum() / (weights.sum() + TINY))
-            level = min(level, 1e60)
-        variance = base + level * profile
-        cost = float((seen / variance + np.log(variance)).sum())
-        return cost, replace(noise, level=_NOISE_MARGIN * level)
-
-    return min(map(fitted, _NOISE_SHAPES), key=lambda option: option[0])[1]

@@ -6,165 +6,101 @@ from dataclasses import replace
 
 import numpy as np
 
-from ropekit._diagnosis import window_bounds
+import ropekit
+from ropekit._diagnosis import findings, window_bounds
 from ropekit._diagnosis.angles import MeasuredAngles
-from ropekit._diagnosis.confirm import chi_square, rotate, wrong_values
+from ropekit._diagnosis.axes import sure_axes
+from ropekit._diagnosis.confirm import compare, for_tokens
 from ropekit._diagnosis.fit import Fit
 from ropekit._diagnosis.frequencies import FrequencyList
 from ropekit._diagnosis.naming import name
-from ropekit._diagnosis.numbers import ROUNDING_ERROR, TINY, format_ranges, relative_error, wrap
-from ropekit._diagnosis.result import REVERSED, SETTINGS, Diagnosis, format_setting
+from ropekit._diagnosis.numbers import ROUNDING_ERROR, TINY, format_ranges, wrap
+from ropekit._diagnosis.result import SETTINGS, Diagnosis, format_setting
 from ropekit._diagnosis.sample import Sample, Tensors
-from ropekit._diagnosis.windows import Window, as_complex
+from ropekit._diagnosis.windows import Window
 
-_MAX_EQUAL_NOISE = 0.05  # relative, between tensors that count as equal
-_PROOF_RATIO = 50  # of a pair's squared movement to its squared change in length
-_MIN_PROOFS = 16  # pairs times rows
 _MEASURED_SIGMAS = 5
-
-
-def no_rotation(tensors: Tensors) -> Diagnosis | None:
-    """The report for tensors that are equal, apart from one factor and a little noise."""
-    scale, error = None, 0.0
-    for sample in tensors.samples():
-        x, y = sample.before, sample.after
-        if scale is None:
-            scale = float((x * y).sum() / ((x * x).sum() + TINY))
-            scale = 1.0 if abs(scale - 1) < ROUNDING_ERROR["bfloat16"] else scale
-        squares, sizes = (y - scale * x) ** 2, y**2
-        for axes in ((0, 1), (1, 2), (0, 2)):
-            shares = np.sqrt(squares.sum(axis=axes) / (sizes.sum(axis=axes) + TINY))
-            # Noise is spread evenly, where the least rotation shows in the first pairs.
-            limit = max(
-                2 * ROUNDING_ERROR[sample.precision],
-                min(3 * float(np.median(shares)), _MAX_EQUAL_NOISE),
-            )
-            if shares.max() > limit or scale <= 0:
-                return None
-        error = max(error, relative_error(scale * x, y))
-    result = Diagnosis(explained=True, amplitude=float(f"{scale:.4g}"), error=error)
-    change = "equal" if scale == 1 else f"equal but for a factor of {scale:.4g}"
-    result.note(
-        "no_rotation",
-        f"No rotation at all: the tensors are {change}. "
-        "RoPE was skipped, both were dumped after an in-place call, or every position is 0.",
-    )
-    return result
-
-
-def partial_answer(sample: Sample, options: list[MeasuredAngles]) -> Diagnosis:
-    """For pairs that plainly rotated, by angles that no formula gives."""
-    angles = options[0]
-    window = angles.window
-    x, y = as_complex(sample, window)
-    # The pairing is proved only by many pairs that moved far more than their lengths changed.
-    moved = np.abs(y - angles.amplitudes * x) ** 2
-    length_changes = (np.abs(y) - angles.amplitudes * np.abs(x)) ** 2
-    proofs = (
-        moved.sum(axis=(0, 1)) > _PROOF_RATIO * length_changes.sum(axis=(0, 1))
-    ) & angles.rotated_pairs()
-    if proofs.sum() < 2 or proofs.sum() * (x.shape[0] * x.shape[1] - 1) < _MIN_PROOFS:
-        return Diagnosis()
-    result = Diagnosis(pairing=window.pairing, amplitude=float(f"{angles.amplitude():.4g}"))
-    if window.width == sample.head_dim:
-        result = replace(result, **window.keywords())
-    result.note(
-        "unexplained_angles",
-        f"Pairs in channels {window.offset}..{window.end - 1} turn and keep their lengths, but no "
-        "frequencies and positions were found that give their angles. There may be several "
-        "position axes, or too few tokens. Known positions, a config or more tokens may help.",
-    )
-    return result
+_SHOWN_TOKENS = 256
 
 
 def answer(
-    tensors: Tensors, sample: Sample, angles: MeasuredAngles, fit: Fit, offset_is_sure: bool
+    tensors: Tensors, sample: Sample, angles: MeasuredAngles, fit: Fit, model: ropekit.Rope | None
 ) -> Diagnosis:
-    from_config = (
-        isinstance(fit.frequencies, FrequencyList) and fit.frequencies.keywords is not None
-    )
-    windows = (
-        [angles.window] if from_config else window_bounds.possible_windows(sample, angles, fit)
-    )
+    is_known = isinstance(fit.frequencies, FrequencyList) and fit.frequencies.keywords is not None
+    windows = [angles.window]
+    if not is_known and not fit.frequencies.runs:
+        windows = window_bounds.possible_windows(sample, angles, fit)
     chosen = window_bounds.likeliest_window(windows, fit, sample.head_dim)
     window = chosen or windows[0]
     named = name(fit, angles, window.pairs)
-    fit, amplitude = named.fit, angles.amplitude()
-
     result = Diagnosis(
         explained=True,
         **window.keywords(),
         theta=named.theta,
         scaling=named.scaling,
-        amplitude=float(f"{amplitude:.4g}"),
+        amplitude=float(f"{angles.amplitude():.4g}"),
         sign=fit.convention.sign,
-        first_position=fit.starts[0],
-        frequencies=fit.frequencies.inv_freq().tolist(),
-        measured_frequencies=_measured_frequencies(angles, fit),
+        first_position=named.fit.starts[0],
+        widths=[2 * run for run in fit.frequencies.runs] or None,
     )
-    _note_mistakes(result, tensors, sample, fit)
+    if fit.axes is not None:
+        result.axes = sure_axes(fit, angles) + [None] * (window.pairs - angles.window.pairs)
+    leading = fit = replace(named.fit, axes=fit.with_pairs(window.pairs).axes)
+    result.frequencies = fit.frequencies.inv_freq().tolist()
+    result.measured_frequencies = _measured_frequencies(angles, fit)
+
+    findings.note_mistakes(result, fit, window.fault)
+    if fit.token_positions is not None:
+        shown = np.r_[0, tensors.first_sampled + 1 : tensors.before.shape[1]][:_SHOWN_TOKENS]
+        leading = for_tokens(fit, tensors.read(0, shown), sample, window)
+    findings.note_positions(result, leading, tensors)
+    findings.note_axes(result, tensors, model.axes if model else None)
     if len(windows) > 1:
         _note_open_width(result, windows, chosen, noisy=angles.noise.level > 0)
-    if not offset_is_sure:
-        result.rotary_offset = result.rotary_dim = result.theta = result.scaling = None
-        result.note(
-            "open", "The channels before the window are too faint to show whether they turn."
-        )
-    _note_open_start(result, tensors, sample, fit, from_config)
+    if not is_known:
+        _note_open_offset(result, sample, window, fit)
+    _note_open_start(result, tensors.given_start, sample, fit, is_known)
     result.open = [setting for setting in SETTINGS if getattr(result, setting) is None]
+    result.open = [x for x in result.open if x != "theta" or not is_known]  # a list has none
     if result.open and not (result.has("open") or result.has("per_pair_frequencies")):
         result.note("open", f"The data can't settle {' or '.join(result.open)}. More tokens may.")
+    result.open += ["axes"] * (None in (result.axes or []))
     if named.complete and not set(result.open) - {"first_position"}:
         result.call = _call(result, sample.head_dim)
-    return _confirmed(result, tensors, window, angles, fit)
+
+    result = findings.note_comparison(result, compare(tensors, sample, window, angles, fit))
+    if angles.noise.level and (result.error or 0) > ROUNDING_ERROR[angles.noise.precision]:
+        size = f"about {result.error:.1e} of its size"
+        result.note("noise", f"The data also has noise that rounding does not explain, {size}.")
+    return result
 
 
 def _measured_frequencies(angles: MeasuredAngles, fit: Fit) -> list[float | None]:
     """Each pair's own frequency, or None where it is not known to a fifth."""
-    guess = fit.frequencies.inv_freq()
-    pairs = angles.window.pairs
-    standard, positions = (
-        fit.convention.to_standard(angles),
-        fit.positions(angles.relative_positions)[:, None],
-    )
-    weights = 1 / angles.variances
-    errors = wrap(standard.values - fit.angles(angles.relative_positions)[:, :pairs])
-    information = (weights * positions**2).sum(axis=0) + TINY
-    values = guess[:pairs] + (weights * positions * errors).sum(axis=0) / information
+    guess, pairs = fit.frequencies.inv_freq(), angles.window.pairs
+    predicted = fit.angles(angles.relative_positions)[:, :pairs]
+    positions = fit.positions(angles.relative_positions)
+    positions = positions if fit.axes is None else positions[:, fit.axes[:pairs]]
+    errors = wrap(fit.convention.to_standard(angles).values - predicted)
+    information = (positions**2 / angles.variances).sum(axis=0) + TINY
+    values = guess[:pairs] + (positions * errors / angles.variances).sum(axis=0) / information
     known = values * np.sqrt(information) > _MEASURED_SIGMAS
     measured = [float(value) if sure else None for value, sure in zip(values, known, strict=True)]
     return measured + [None] * (len(guess) - pairs)
 
 
-def _note_mistakes(result: Diagnosis, tensors: Tensors, sample: Sample, fit: Fit) -> None:
-    if fit.convention.swapped:
-        result.note("cos_sin_swapped", "cos and sin are swapped.")
-    if fit.convention.sign < 0:
-        result.note("reversed", REVERSED)
-    if parts := fit.rounding.parts:
-        what = " and ".join(parts).replace(" and ", ", ", len(parts) - 2)
-        result.note(
-            f"rounded_{parts[0]}",
-            f"The {what} were rounded to {fit.rounding.dtype}. Keep them in float32 or wider.",
-        )
-    if fit.position_errors is not None:
-        leading = sample.tokens == np.arange(len(sample.tokens))
-        odd = sample.tokens[np.flatnonzero(fit.position_errors)[0]]
-        rule = "consecutive" if tensors.positions is None else "the given ones"
-        result.note(
-            "irregular_positions",
-            f"The positions are not {rule}, by token {odd} at the latest. "
-            f"They begin {format_ranges(fit.positions(sample.relative_positions)[leading])}.",
-        )
-    elif tensors.positions is not None and int(tensors.positions[0, 0]) not in fit.starts:
-        shift = fit.starts[0] - int(tensors.positions[0, 0])
-        amount = f"{shift:+d}" if len(fit.starts) == 1 else "one amount"
-        result.note("shifted_positions", f"Every position is off by {amount} from the given one.")
-    if result.scaling == {"rope_type": "per_pair"}:
-        result.note(
-            "per_pair_frequencies",
-            "No formula fits the frequencies. LongRoPE's are like that, and they hide theta.",
-        )
+def _note_open_offset(result: Diagnosis, sample: Sample, window: Window, fit: Fit) -> None:
+    # Hidden first pairs look like linear scaling, unless a formula starts at frequency 1.
+    if fit.frequencies.inv_freq()[0] != 1 and window_bounds.may_start_earlier(sample, window):
+        result.rotary_offset = result.rotary_dim = result.theta = result.scaling = None
+        result.note("open", "The channels before the window are too faint to show if they turn.")
+    unmoved = ~fit.angles(sample.relative_positions).any(axis=0)
+    if fit.token_positions is None:  # a given axis that stays at 0 accounts for its pairs
+        unmoved &= fit.axes == sample.relative_positions.shape[-1]
+    if result.axes and unmoved.any() and window.pairing == "interleaved":
+        result.rotary_offset = result.rotary_dim = None
+        pairs = format_ranges(np.flatnonzero(unmoved))
+        result.note("open", f"Pairs {pairs} lie outside the window, or on an axis that stays at 0.")
 
 
 def _note_open_width(
@@ -196,76 +132,29 @@ def _note_open_width(
 
 
 def _note_open_start(
-    result: Diagnosis, tensors: Tensors, sample: Sample, fit: Fit, from_config: bool
+    result: Diagnosis, given: int | None, sample: Sample, fit: Fit, is_known: bool
 ) -> None:
-    given = None if tensors.positions is None else int(tensors.positions[0, 0])
     if len(fit.starts) > 1:
         result.first_position = given if given in fit.starts else None
         if result.first_position is None:
             result.note(
                 "open", f"Several first positions fit, such as {format_ranges(sorted(fit.starts))}."
             )
-    elif np.ptp(sample.relative_positions) == 0 and given != fit.starts[0] and not from_config:
+    elif np.ptp(sample.relative_positions) == 0 and given != fit.starts[0] and not is_known:
         result.first_position = result.scaling = None
         result.note(
-            "open",
-            f"One position can't show linear scaling. Without any, it is {fit.starts[0]}.",
+            "open", f"One position can't show linear scaling. Without any, it is {fit.starts[0]}."
         )
 
 
-def _call(result: Diagnosis, head_dim: int) -> str:
-    defaults = {
-        "scaling": {"rope_type": "default"},
-        "rotary_dim": head_dim,
-        "rotary_offset": 0,
-        "blocks": 1,
-    }
-    values = {key: getattr(result, key) for key in ("theta", "pairing", *defaults)}
-    keywords = [f"{key}={value!r}" for key, value in values.items() if value != defaults.get(key)]
-    return f"ropekit.Rope({head_dim}, {', '.join(keywords)})"
-
-
-def _confirmed(
-    result: Diagnosis, tensors: Tensors, window: Window, angles: MeasuredAngles, fit: Fit
-) -> Diagnosis:
-    """The result with its error, or a report of where the engine disagrees with it."""
-    amplitude = angles.amplitude()
-    errors: list[float] = []
-    other_sequences = []
-    for sample in tensors.samples():
-        predicted = rotate(sample, window, fit, amplitude)
-        wrong = wrong_values(chi_square(sample, window, fit, angles.noise, predicted, amplitude))
-        if sample.sequence and (wrong.any() or sample.non_finite_rows):
-            other_sequences.append(sample.sequence)
-        elif wrong.any() or (errors and sample.non_finite_rows):
-            tokens, heads, channels = (np.unique(index) for index in np.nonzero(wrong))
-            where = "has NaN or infinity"
-            if wrong.any():
-                where = (
-                    f"differs in tokens {format_ranges(sample.tokens[tokens])}, "
-                    f"heads {format_ranges(sample.heads[heads])}, "
-                    f"channels {format_ranges(channels)}"
-                )
-            failed = Diagnosis()
-            failed.note(
-                "unconfirmed",
-                f"A RoPE with {window.pairing} pairing fits a part of the data. The rest {where}.",
-            )
-            return failed
-        else:
-            errors.append(relative_error(predicted, sample.after))
-    result.error = float(np.sqrt(np.mean(np.square(errors))))
-    if other_sequences:
-        result.note(
-            "sequences_differ",
-            f"This describes sequence 0. "
-            f"It does not fit sequences {format_ranges(other_sequences)}, "
-            "whose positions may differ.",
-        )
-    if angles.noise.level and result.error > ROUNDING_ERROR[angles.noise.precision]:
-        result.note(
-            "noise",
-            f"The data also has noise that rounding does not explain, "
-            f"about {result.error:.1e} of its size.",
-        )
-    return result
+def _call(result: Diagnosis, head_dim: int) -> str | None:
+    values = {key: getattr(result, key) for key in ("theta", "pairing")}
+    defaults = {"scaling": {"rope_type": "default"}, "rotary_dim": head_dim, "rotary_offset": 0}
+    defaults |= {"blocks": 1} if result.widths else {"blocks": 1, "axes": None}
+    values |= {key: x for key in defaults if (x := getattr(result, key)) != defaults[key]}
+    keywords = ", ".join(f"{key}={value!r}" for key, value in values.items())
+    if not result.widths:
+        return f"ropekit.Rope({head_dim}, {keywords})"
+    in_order = result.axes == [a for a, x in enumerate(result.widths) for _ in range(x // 2)]
+    is_axial = in_order and sum(result.widths) == head_dim
+    return f"ropekit.Rope.axial({tuple(result.widths)}, {keywords})" if is_axial else None

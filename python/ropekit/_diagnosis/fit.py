@@ -10,6 +10,7 @@ from ropekit._diagnosis.angles import MeasuredAngles
 from ropekit._diagnosis.frequencies import Frequencies
 from ropekit._diagnosis.lines import Lines
 from ropekit._diagnosis.numbers import ROUNDING_ERROR, Array, rounded, wrap
+from ropekit._diagnosis.positions import token_positions
 
 _TIE_MARGIN = 1 / 32  # of a rounding error
 
@@ -51,24 +52,38 @@ class Fit:
     convention: Convention
     starts: tuple[int, ...]  # those that fit, best first
     rounding: Rounding = Rounding()
-    position_errors: Array | None = None  # of each token, where the positions are uneven
+    axes: Array | None = None  # each pair's, where there are several
+    token_positions: Array | None = None  # [tokens, axes or 1], where each was measured
     tie_breaks: Array | None = None  # relative changes to each token's frequencies
     lines: Lines | None = None
     alternative: Frequencies | None = None  # another kind of scaling that fits too
 
     def positions(self, relative_positions: Array) -> Array:
-        return np.asarray(
-            self.starts[0]
-            + relative_positions
-            + (0 if self.position_errors is None else self.position_errors)
-        )
+        """``[tokens, axes]``. Given axes are followed by one that stays at the start."""
+        if self.token_positions is not None:
+            return np.nan_to_num(self.token_positions)
+        if self.axes is None:
+            return self.starts[0] + relative_positions[:, None]
+        return self.starts[0] + np.pad(relative_positions, ((0, 0), (0, 1)))
 
     def angles(self, relative_positions: Array) -> Array:
-        inv_freq = self.frequencies.inv_freq()
+        inv_freq, positions = self.frequencies.inv_freq(), self.positions(relative_positions)
         if self.tie_breaks is not None:
             missing = len(inv_freq) - self.tie_breaks.shape[1]
             inv_freq = inv_freq * (1 + np.pad(self.tie_breaks, ((0, 0), (0, missing))))
-        return self.rounding.angles(self.positions(relative_positions)[:, None], inv_freq)
+        return self.rounding.angles(
+            positions if self.axes is None else positions[:, self.axes], inv_freq
+        )
+
+    def located(self, angles: MeasuredAngles) -> Fit:
+        """With each token's positions measured from its angles, in the standard convention."""
+        axes = np.zeros(angles.window.pairs, int) if self.axes is None else self.axes
+        inv_freq, variances = self.frequencies.inv_freq(), self.frequencies.variances()
+        columns = [
+            token_positions(angles.values[:, x], angles.variances[:, x], inv_freq[x], variances[x])
+            for x in axes == np.arange(axes.max() + 1)[:, None]
+        ]
+        return replace(self, token_positions=np.stack(columns, axis=1))
 
     def with_ties_broken(self, angles: MeasuredAngles) -> Fit:
         """A value almost halfway between two 16-bit numbers may have gone to either."""
@@ -87,6 +102,6 @@ class Fit:
 
     def with_pairs(self, pairs: int) -> Fit:
         alternative = self.alternative and self.alternative.with_pairs(pairs)
-        return replace(
-            self, frequencies=self.frequencies.with_pairs(pairs), alternative=alternative
-        )
+        axes = None if self.axes is None else np.pad(self.axes, (0, pairs - len(self.axes)), "edge")
+        frequencies = self.frequencies.with_pairs(pairs)
+        return replace(self, frequencies=frequencies, alternative=alternative, axes=axes)

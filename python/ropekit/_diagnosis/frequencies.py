@@ -37,6 +37,10 @@ class FrequencyList:
     keywords: Mapping[str, Any] | None = None  # the config's Rope arguments
     theta = None
 
+    @property
+    def runs(self) -> tuple[int, ...]:
+        return tuple(width // 2 for width in (self.keywords or {}).get("widths", ()))
+
     def inv_freq(self) -> Array:
         return self.values
 
@@ -61,6 +65,7 @@ class Formula:
     free: tuple[int, ...]
     rotated_pairs: int | None = None  # proportional: the pairs from here on have frequency 0
     covariance: Array = field(default_factory=lambda: np.diag(_PRIOR_SIGMAS**2))
+    runs: tuple[int, ...] = ()  # axial: the pairs of each axis, for which the frequencies restart
 
     @classmethod
     def plain(cls, pairs: int, theta: float, sigma: float = 0.0) -> Formula:
@@ -134,7 +139,8 @@ class Formula:
         log_theta, log_factor, start, end = values.T[..., None]
         pair = np.arange(self.pairs)
         divided = _divided_share(self.kind, pair, log_theta / self.pairs, start, end)
-        result = np.exp(-log_theta * pair / self.pairs) * (1 + divided * np.expm1(-log_factor))
+        exponents = np.concatenate([np.arange(run) / run for run in self.runs or [self.pairs]])
+        result = np.exp(-log_theta * exponents) * (1 + divided * np.expm1(-log_factor))
         return np.asarray(
             result if self.rotated_pairs is None else result * (pair < self.rotated_pairs)
         )

@@ -8,12 +8,12 @@ from itertools import combinations
 
 import numpy as np
 
-from ropekit._diagnosis.angles import FLOAT32_SIGMA, MeasuredAngles
+from ropekit._diagnosis.angles import FLOAT32_SIGMA, MeasuredAngles, float32_variance
 from ropekit._diagnosis.fit import CONVENTIONS, Convention, Fit, Rounding
 from ropekit._diagnosis.frequencies import Formula, Frequencies, FrequencyList
-from ropekit._diagnosis.lines import Lines
+from ropekit._diagnosis.lines import MAX_UNWRAP_SIGMA, Lines, fit_lines
 from ropekit._diagnosis.numbers import ROUNDING_ERROR, Array, round_numbers, wrap
-from ropekit._diagnosis.positions import likely_starts
+from ropekit._diagnosis.positions import likely_starts, neg_log_likelihood
 from ropekit._diagnosis.regular import DECISIVE_COST
 from ropekit._diagnosis.single_token import fit_single_token
 
@@ -29,14 +29,15 @@ _MAX_TUNED_STARTS = 8  # with more, theta is tuned to the middle one alone
 _CLEAR_ANGLE_SIGMA = 0.1
 _POSITION_ERROR, _THETA_ERROR = 0.03, 0.004  # relative, of a guess from one token's rounded angles
 _THETA_GRIDS = ((2, 129), (4, 33), (16, 17), (64, 17))  # tokens and trial values, coarse to fine
-_POSITION_MARGIN = 8192
+_RECIPROCAL_STARTS = 1 << 17
+_MIN_INFORMATION = 1e-6
 
 
 def fit_irregular(angles: MeasuredAngles, known: FrequencyList | None) -> Fit | None:
     """Without known frequencies, this assumes that they are unscaled."""
     for search, tolerance in (
         (_fit_rounded, ROUNDING_ERROR["bfloat16"]),
-        (_fit_each_position, 3 * FLOAT32_SIGMA),
+        (_fit_uneven, 3 * FLOAT32_SIGMA),
     ):
         for convention in CONVENTIONS:
             standard = convention.to_standard(angles)
@@ -56,20 +57,12 @@ def _first_guesses(
     for token in dict.fromkeys([int(slow.sum(axis=1).argmax()), len(slow) - 1]):
         if known:
             variances = (tolerance * known.values) ** 2
-            starts = likely_starts(
-                _one_token(angles, token), known.values, variances, _MAX_POSITION
-            )
+            lines = Lines.of_phases(angles.values[token], angles.variances[token])
+            starts = likely_starts(lines, known.values, variances, _MAX_POSITION)
             yield known, token, next(iter(starts))
         elif found := fit_single_token(angles.values[token], angles.variances[token], tolerance):
             frequencies = Formula.plain(angles.window.pairs, found.theta, found.theta_sigma)
             yield frequencies, token, found.position
-
-
-def _one_token(angles: MeasuredAngles, token: int) -> Lines:
-    nothing = np.zeros(angles.window.pairs)
-    return Lines(
-        nothing, nothing + np.inf, angles.values[token], angles.variances[token], nothing, True
-    )
 
 
 def _fit_rounded(
@@ -80,7 +73,7 @@ def _fit_rounded(
         return None
     starts = round(position) - angles.relative_positions[token] + np.arange(-radius, radius + 1)
     for rounding in _ROUNDINGS:
-        fitting = _starts_of_first_pair(angles, rounding, guess.inv_freq()[0], starts)
+        fitting = _starts_of_pair(angles, 0, rounding, guess.inv_freq()[0], starts)
         if not 0 < len(fitting) <= _MAX_STARTS:
             continue
         for frequencies, exact in _refinements(angles, rounding, guess, fitting):
@@ -95,17 +88,16 @@ def _fit_rounded(
     return None
 
 
-def _starts_of_first_pair(
-    angles: MeasuredAngles, rounding: Rounding, frequency: float, starts: Array
+def _starts_of_pair(
+    angles: MeasuredAngles, pair: int, rounding: Rounding, frequency: float, starts: Array
 ) -> Array:
-    """The first pair does not depend on theta. Its angles must fit to 6 sigma."""
+    """Those at which one pair's angles fit to 6 sigma. The first pair needs no theta."""
     for relative, value, variance in zip(
-        angles.relative_positions, angles.values[:, 0], angles.variances[:, 0], strict=True
+        angles.relative_positions, angles.values[:, pair], angles.variances[:, pair], strict=True
     ):
         predicted = rounding.angles(starts + relative, np.array(frequency))
-        starts = starts[
-            wrap(value - predicted) ** 2 < 6**2 * (variance + (FLOAT32_SIGMA * predicted) ** 2)
-        ]
+        variance += float32_variance(predicted, np.array(frequency))
+        starts = starts[wrap(value - predicted) ** 2 < 6**2 * variance]
         if len(starts) == 0:
             break
     return starts
@@ -137,40 +129,63 @@ def _refinements(
         yield Formula.plain(guess.pairs, np.exp(best[len(best) // 2]), (high - low) / 2), False
 
 
-def _fit_each_position(
-    angles: MeasuredAngles, frequencies: Frequencies, token: int, position: float
-) -> Fit | None:
-    """Finds each token's position by itself."""
-    last = int(2 * abs(position) + np.ptp(angles.relative_positions)) + _POSITION_MARGIN
-    inv_freq, variances = frequencies.inv_freq(), frequencies.variances()
-    positions = np.zeros_like(angles.relative_positions)
-    for index in range(len(positions)):
-        if (angles.variances[index] > 1).all():  # a row of zeros
-            positions[index] = (
-                positions[index - 1]
-                + angles.relative_positions[index]
-                - angles.relative_positions[index - 1]
-            )
-            continue
-        starts = likely_starts(_one_token(angles, index), inv_freq, variances, last)
-        (best, cost), *others = starts.items()
-        if cost > -DECISIVE_COST or (others and others[0][1] < cost + DECISIVE_COST):
-            return None
-        positions[index] = best
+def _fit_uneven(angles: MeasuredAngles, guess: Frequencies, *_: float) -> Fit | None:
+    fit = fit_token_positions(angles, guess, None)
+    if fit is None or fit.token_positions is None:
+        return None
+    shown = ~np.isnan(fit.token_positions[:, 0])
+    positions, relative = fit.token_positions[shown, 0], angles.relative_positions[shown]
+    if (positions % 1).any():
+        return None
+    if np.ptp(positions - relative) == 0:
+        return Fit(fit.frequencies, fit.convention, (int(positions[0] - relative[0]),))
+    # Positions that are evenly spaced, but not by one, mean other frequencies.
+    is_scaled = np.diff(positions) * np.ptp(relative) == np.diff(relative) * np.ptp(positions)
+    return None if len(positions) > 2 and np.ptp(positions) and is_scaled.all() else fit
 
-    # The tokens together give each frequency, as the slope of a line through zero.
-    column = positions[:, None]
-    information = (column**2 / angles.variances).sum(axis=0) + 1e-6
-    gradient = (column * wrap(angles.values - column * inv_freq) / angles.variances).sum(axis=0)
-    floor = (2 * FLOAT32_SIGMA * inv_freq) ** 2
-    frequencies = frequencies.fitted(
-        inv_freq + gradient / information, len(column) / information + floor
-    )
-    position_errors = positions - positions[0] - angles.relative_positions
-    fit = Fit(
-        frequencies,
-        Convention(),
-        (int(positions[0]),),
-        position_errors=position_errors if position_errors.any() else None,
-    )
-    return fit if fit.matches(angles) else None
+
+def fit_token_positions(
+    angles: MeasuredAngles, guess: Frequencies, axes: Array | None
+) -> Fit | None:
+    """Finds each token's positions by themselves, and refines the frequencies with them."""
+    fit = Fit(guess, Convention(), (0,), axes=axes).located(angles)
+    positions = fit.positions(angles.relative_positions)[:, [0] if axes is None else axes]
+    # Each frequency is the slope of a line through zero. Only whole positions are exact enough.
+    inv_freq, weights = guess.inv_freq(), (positions % 1 == 0) / angles.variances
+    information = (weights * positions**2).sum(axis=0) + _MIN_INFORMATION
+    gradient = (weights * positions * wrap(angles.values - positions * inv_freq)).sum(axis=0)
+    variances = len(positions) / information + (2 * FLOAT32_SIGMA * inv_freq) ** 2
+    refined = guess.fitted(inv_freq + gradient / information, variances)
+    fit = fit if refined is guess else replace(fit, frequencies=refined).located(angles)
+    errors = wrap(angles.values - fit.angles(angles.relative_positions))
+    costs = neg_log_likelihood(errors, angles.variances)
+    beats_chance = costs.any() and (costs[costs != 0] < -DECISIVE_COST).all()
+    # Positions that run backwards stand for the opposite sign of sin.
+    direction = positions if axes is None else np.sign(np.diff(positions.round(), axis=0))
+    return fit if beats_chance and direction.sum() >= 0 and fit.matches(angles) else None
+
+
+def fit_reciprocal(angles: MeasuredAngles) -> Fit | None:
+    """Frequencies that grow from 1 to theta. A slope shows one only up to whole revolutions."""
+    lines, pairs = fit_lines(angles), angles.window.pairs
+    if pairs < 4 or not lines.slopes[1] > 1 + 10 * np.sqrt(lines.slope_variances[1]):
+        return None
+    # Least squares for the log of the ratio between pairs. Each pair unwraps the next.
+    growth, information = np.log(lines.slopes[1]), lines.slopes[1] ** 2 / lines.slope_variances[1]
+    for pair in range(2, pairs):
+        predicted = np.exp(pair * growth)
+        variance = lines.slope_variances[pair] + float32_variance(predicted, predicted)
+        if lines.bent[pair] or (pair * predicted) ** 2 / information > MAX_UNWRAP_SIGMA**2:
+            break
+        information += (pair * predicted) ** 2 / variance
+        growth += wrap(lines.slopes[pair] - predicted) * pair * predicted / variance / information
+    theta = float(np.exp(growth * pairs))
+    for number in (*round_numbers(theta, 5 * pairs / np.sqrt(information) + _THETA_ERROR), theta):
+        inv_freq, starts = number ** (np.arange(pairs) / pairs), np.arange(_RECIPROCAL_STARTS)
+        for pair in range(3):
+            starts = _starts_of_pair(angles, pair, Rounding(), inv_freq[pair], starts)
+        frequencies = FrequencyList(inv_freq, keywords={"theta": 1 / number})
+        fits = (Fit(frequencies, Convention(), (int(x),)) for x in starts[:_MAX_STARTS])
+        if fitting := tuple(fit.starts[0] for fit in fits if fit.matches(angles)):
+            return Fit(frequencies, Convention(), fitting)
+    return None

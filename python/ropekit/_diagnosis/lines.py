@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ropekit._diagnosis.angles import MeasuredAngles, float32_variance
+from ropekit._diagnosis.angles import UNKNOWN_VARIANCE, MeasuredAngles, float32_variance
 from ropekit._diagnosis.numbers import TINY, TWO_PI, Array, wrap
 
 MAX_UNWRAP_SIGMA = 0.6  # radians. A prediction this good misses by half a revolution at 5 sigma.
@@ -15,7 +15,6 @@ _MAX_GAP_RATIO = 64  # between the longest of those and the shortest
 _TRIALS_PER_POSITION, _MAX_TRIAL_SLOPES = 32, 1 << 15
 _MAX_TRIAL_WEIGHT = 1e4  # so that one precise token can't outvote the rest
 _MAX_POSITION_SCATTER = 0.2  # what float32 angles amount to, at the longest positions
-_MAX_BENT_SHARE = 0.2  # of the pairs
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,13 @@ class Lines:
     phases: Array
     phase_variances: Array
     centres: Array
-    are_straight: bool
+    bent: Array  # whether the angles stray from the line
+
+    @classmethod
+    def of_phases(cls, phases: Array, variances: Array) -> Lines:
+        """For tokens at one position, which show no slope."""
+        zeros = np.zeros_like(phases)
+        return cls(zeros, zeros + 1 / TINY, phases, variances, zeros, zeros > 0)
 
     def _phase_error(self, start: int, inv_freq: Array) -> tuple[Array, Array]:
         predicted = inv_freq * (start + self.centres)
@@ -67,17 +72,23 @@ def passes_chi_square(squares: Array) -> bool:
 
 
 def fit_lines(angles: MeasuredAngles) -> Lines:
-    """Weighted least squares. It needs two different positions."""
+    """Weighted least squares."""
     order = np.argsort(angles.relative_positions, kind="stable")
+    shows_angle = (angles.variances < UNKNOWN_VARIANCE).any(axis=1)
+    order = order[shows_angle[order] | ~shows_angle.any()]
     positions = angles.relative_positions[order].astype(np.float64)
     values, weights = angles.values[order], 1 / angles.variances[order]
     tokens, span = len(positions), np.ptp(positions)
+    if span == 0:
+        phases = np.angle((weights * np.exp(1j * values)).sum(axis=0))
+        lines = Lines.of_phases(phases, tokens / weights.sum(axis=0))
+        return replace(lines, centres=lines.centres + positions[0])
 
     slopes, origin = _rough_slopes(positions, values, weights)
     # Take in twice the tokens each round, so that the line so far unwraps their phases.
     nearest = np.argsort(np.abs(positions - origin), kind="stable")
     positions, values, weights = positions[nearest], values[nearest], weights[nearest]
-    count = 4
+    count = max(4, int((positions == origin).sum()))
     while True:
         count *= 2
         at, seen, weight = positions[:count, None], values[:count], weights[:count]
@@ -95,16 +106,18 @@ def fit_lines(angles: MeasuredAngles) -> Lines:
 
     mean_chi_square = (weights * errors**2).sum(axis=0) / max(tokens - 2, 1)
     # A pair that hardly moves between tokens is rounded alike at each, and averaging gains nothing.
-    distinct_angles = np.clip(np.abs(slopes) * span / (2 * angles.noise.sigma), 1, tokens)
+    distinct_angles = np.clip(
+        np.abs(slopes) * span / (2 * angles.noise.sigma), 1, len(set(positions))
+    )
     inflation = np.maximum(mean_chi_square, 1 if angles.noise.level else tokens / distinct_angles)
     position_scatter = np.sqrt(mean_chi_square * tokens / total) / (np.abs(slopes) + TINY)
     bent = (mean_chi_square > 3**2) & (position_scatter > _MAX_POSITION_SCATTER)
     # The rounding error of float32 angles is a sawtooth in the position. A slow one tilts the line.
     sawtooth = position_scatter[mean_chi_square > 1.5]
-    tilt = 3 * np.median(sawtooth) * slopes / span if len(sawtooth) > 1 and tokens > 8 else 0
+    is_one_sequence = len(set(positions)) == tokens > 8  # on a grid, other axes make the scatter
+    tilt = 3 * np.median(sawtooth) * slopes / span if len(sawtooth) > 1 and is_one_sequence else 0
     slope_variances = inflation / information + tilt**2
-    are_straight = bool(bent.mean() < _MAX_BENT_SHARE)
-    return Lines(slopes, slope_variances, phases, inflation / total, centres, are_straight)
+    return Lines(slopes, slope_variances, phases, inflation / total, centres, bent)
 
 
 def _rough_slopes(positions: Array, values: Array, weights: Array) -> tuple[Array, float]:
@@ -115,7 +128,11 @@ def _rough_slopes(positions: Array, values: Array, weights: Array) -> tuple[Arra
     gaps = gaps[short]
     weight = np.sqrt(np.minimum(np.minimum(weights[short], weights[short + 1]), _MAX_TRIAL_WEIGHT))
     increments = weight * np.exp(1j * (values[short + 1] - values[short]))
-    trials = TWO_PI * np.fft.fftfreq(int(min(_TRIALS_PER_POSITION * gaps.max(), _MAX_TRIAL_SLOPES)))
+    trials = TWO_PI * np.fft.fftfreq(
+        int(min(_TRIALS_PER_POSITION * max(gaps.max(), 1), _MAX_TRIAL_SLOPES))
+    )
+    if np.allclose(gaps, gaps[0]):  # faster slopes are then aliases
+        trials = trials[abs(trials) * gaps[0] <= np.pi + 1e-9]
     agreement = (np.exp(-1j * trials[:, None] * gaps) @ increments).real
     # Among aliases, take the slowest.
     slopes = trials[(agreement * (1 - 1e-6 * np.abs(trials))[:, None]).argmax(axis=0)]

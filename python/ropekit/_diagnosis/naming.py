@@ -14,6 +14,7 @@ from ropekit._diagnosis.fit import Fit
 from ropekit._diagnosis.frequencies import RAMPS, Formula, FrequencyList
 from ropekit._diagnosis.numbers import TWO_PI, round_numbers
 from ropekit._diagnosis.regular import DECISIVE_COST, refine
+from ropekit._diagnosis.result import scaling_of
 
 _TRAINED_LENGTHS = [1 << power for power in range(7, 21)]
 _THETA_TOLERANCE = 0.02  # a value is stated only if 4 or 5 sigma lie within its tolerance
@@ -36,9 +37,7 @@ def name(fit: Fit, angles: MeasuredAngles, pairs: int) -> Named:
     """``pairs`` is the whole window's count, of which ``angles`` may cover only the first."""
     if isinstance(fit.frequencies, FrequencyList):
         if keywords := fit.frequencies.keywords:
-            return Named(
-                fit, keywords.get("theta"), keywords.get("scaling", {"rope_type": "default"})
-            )
+            return Named(fit, keywords.get("theta"), scaling_of(keywords), "theta" in keywords)
         # With too few tokens to fix the position, a formula may have been missed.
         sure = len(fit.starts) == 1 and len(angles.relative_positions) >= _MIN_TOKENS_FOR_PER_PAIR
         return Named(fit, None, {"rope_type": "per_pair"} if sure else None, complete=False)
@@ -92,15 +91,15 @@ class _Namer:
         hidden = self._could_hide_ramp(formula) or (theta is None and not sees_ramp)
         complete = theta is not None and None not in scaling.values()
         fit = replace(self.fit, frequencies=whole)
-        if complete:
+        if complete and not formula.runs:
             rope = ropekit.Rope(2 * self.pairs, theta=whole.theta, scaling=scaling)
             fit = replace(fit, frequencies=FrequencyList(rope.frequencies()))
         return self._cost(formula) - bonus, Named(fit, theta, None if hidden else scaling, complete)
 
     def _could_hide_ramp(self, formula: Formula) -> bool:
         """Whether the data would look the same if the slow pairs were slowed by half."""
-        if self.fit.lines is None or formula.kind not in ("default", "linear"):
-            return False
+        if self.fit.lines is None or formula.runs or formula.kind not in ("default", "linear"):
+            return self.fit.axes is not None and not formula.runs  # measured positions absorb it
         inv_freq = formula.inv_freq()
         slowed = np.where(inv_freq < _SLOW * inv_freq[0], inv_freq / 2, inv_freq)
         has_slow = formula.with_pairs(self.pairs).inv_freq()[-1] < _SLOW * inv_freq[0]
@@ -154,11 +153,7 @@ def _ramps_of(
 
     if kind == "llama3":
         return [
-            (
-                pair_at(high),
-                pair_at(1),
-                {"low_freq_factor": 1.0, "high_freq_factor": high},
-            )
+            (pair_at(high), pair_at(1), {"low_freq_factor": 1.0, "high_freq_factor": high})
             for high in (4.0, 1.0)
         ]
     start, end = max(pair_at(32), 0), min(pair_at(1), 2 * pairs - 1)

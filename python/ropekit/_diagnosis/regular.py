@@ -22,6 +22,7 @@ _STARTS_TRIED = 24
 _RAMP_GUESSES = 4
 DECISIVE_COST = 12  # a likelihood ratio of 400, which settles a choice
 _SIGN_PAIRS, _SIGN_SIGMAS = 8, 8  # the first pairs' slopes, in sigmas, must add up to this
+_MAX_BENT_SHARE = 0.2  # of the pairs
 _MIN_TOKENS_FOR_LIST = 4
 _MAX_REFINEMENTS = 6
 _HOPELESS_CHI_SQUARE = 100  # a mean
@@ -36,11 +37,9 @@ class RegularSearch:
 
     @classmethod
     def under_likely_conventions(cls, angles: MeasuredAngles) -> list[RegularSearch]:
-        if np.ptp(angles.relative_positions) == 0:
-            return []
         lines = fit_lines(angles)
         evidence = (lines.slopes / np.sqrt(lines.slope_variances))[:_SIGN_PAIRS].sum()
-        if not lines.are_straight or abs(evidence) < _SIGN_SIGMAS:
+        if lines.bent.mean() >= _MAX_BENT_SHARE or abs(evidence) < _SIGN_SIGMAS:
             return []
         sign = 1 if evidence > 0 else -1
         return [cls(angles, Convention(sign)), cls(angles, Convention(-sign, swapped=True))]

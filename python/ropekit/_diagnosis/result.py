@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 import ropekit
+from ropekit._diagnosis.numbers import format_ranges
 from ropekit._diagnosis.windows import Window
 
 SETTINGS = (
@@ -23,6 +25,8 @@ SETTINGS = (
     "first_position",
 )
 _TOLERANCE, _SCALING_TOLERANCE = 0.005, 0.05  # relative: closer values are not told apart
+_AXIS_MISTAKES = ("one_axis", "wrong_sections", "position_axes_swapped")
+LONG_CONTEXT = 1 << 40  # a seq_len
 REVERSED = "The pairs turn backwards: sin has the opposite sign."
 
 
@@ -46,6 +50,8 @@ class Diagnosis:
     amplitude: float | None = None
     sign: int | None = None
     first_position: int | None = None
+    axes: list[int | None] | None = None  # each pair's position axis, where there are several
+    widths: list[int] | None = None  # of the runs of channels in which the frequencies restart
     open: list[str] = field(default_factory=list)  # the settings that the data can't settle
     findings: list[Finding] = field(default_factory=list)
     error: float | None = None  # relative, in L2, of the engine's run of the answer
@@ -53,6 +59,13 @@ class Diagnosis:
     call: str | None = None
     frequencies: list[float] | None = None  # the answer's
     measured_frequencies: list[float | None] | None = None
+    error_map: Any = None  # this and the next are of an answer that fits only a part
+    first_wrong_token: int | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        data = asdict(replace(self, error_map=None))
+        del data["error_map"], data["first_wrong_token"]
+        return data
 
     def note(self, kind: str, message: str) -> None:
         self.findings.append(Finding(kind, message))
@@ -77,21 +90,35 @@ def format_setting(value: Any) -> str:
     """A setting as people write it."""
     if isinstance(value, float):
         return f"{value:.7g}" if abs(value) < 1e6 else f"{value:.0f}"
+    if isinstance(value, list):  # of axes
+        groups = {x: [pair for pair, axis in enumerate(value) if axis == x] for x in value}
+        names = {x: "open" if x is None else f"axis {x}" for x in groups}
+        return "; ".join(f"{names[x]}: pairs {format_ranges(groups[x], 4)}" for x in groups)
     if not isinstance(value, dict):
         return json.dumps(value) if isinstance(value, bool) else str(value)
     kind = {"default": "none", "per_pair": "a factor for each pair"}.get(
         value["rope_type"], value["rope_type"]
     )
     keys = [
-        f"{key} {'open' if item is None else format_setting(item)}"
+        f"{key} {'open' if item is None else item if type(item) is list else format_setting(item)}"
         for key, item in value.items()
         if key != "rope_type" and not key.endswith(("short_factor", "long_factor"))
     ]
     return f"{kind} ({', '.join(keys)})" if keys else str(kind)
 
 
+def keywords_of(rope: ropekit.Rope) -> dict[str, Any]:
+    """Its settings, as a pickle holds them. Not all are attributes."""
+    return dict(json.loads(rope.__getstate__()))
+
+
+def scaling_of(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    plain = {"rope_type": "listed" if "inv_freq" in keywords else "default"}
+    return dict(keywords.get("scaling", plain))
+
+
 def window_of(rope: ropekit.Rope, head_dim: int) -> Window:
-    return Window.of(rope._keywords, head_dim)
+    return Window.of(keywords_of(rope), head_dim)
 
 
 def amplitude_of(rope: ropekit.Rope, seq_len: int) -> float:
@@ -101,8 +128,8 @@ def amplitude_of(rope: ropekit.Rope, seq_len: int) -> float:
 
 def settings_of(rope: ropekit.Rope, head_dim: int, seq_len: int) -> Diagnosis:
     """What a diagnosis of this rope's output should say."""
-    keywords = rope._keywords
-    theta, scaling = keywords.get("theta"), keywords.get("scaling", {"rope_type": "default"})
+    keywords = keywords_of(rope)
+    theta, scaling = keywords.get("theta"), scaling_of(keywords)
     frequencies = rope.frequencies(seq_len)
     if scaling["rope_type"] == "dynamic":  # it only ever changes theta
         theta, scaling = (
@@ -115,6 +142,7 @@ def settings_of(rope: ropekit.Rope, head_dim: int, seq_len: int) -> Diagnosis:
         scaling=scaling,
         amplitude=amplitude_of(rope, seq_len),
         sign=1,
+        axes=list(rope.axes) if rope.axes else None,
         frequencies=frequencies.tolist(),
     )
 
@@ -127,10 +155,16 @@ def differences(found: Diagnosis, expected: Diagnosis) -> list[Difference]:
         for ours, theirs in [(getattr(found, setting), getattr(expected, setting))]
         if _differ(ours, theirs, _TOLERANCE)
     ]
+    if found.has("permuted"):  # which makes either pairing the other one
+        result = [difference for difference in result if difference.setting != "pairing"]
+    if found.axes and expected.axes and any(map(found.has, _AXIS_MISTAKES)):
+        result.append(Difference("axes", found.axes, expected.axes))
+    elif found.axes and expected.frequencies and not expected.axes:
+        result.append(Difference("axes", found.axes, "one position per token"))
     if result or found.frequencies is None or expected.frequencies is None:
         return result
     # Small differences show too, at long positions, once nothing else is to blame.
-    if len(found.frequencies) == len(expected.frequencies) and not found.open:
+    if len(found.frequencies) == len(expected.frequencies) and not set(found.open) - {"axes"}:
         ratios = np.divide(np.add(found.frequencies, 1e-30), np.add(expected.frequencies, 1e-30))
         pair = int(np.abs(ratios - 1).argmax())
         if abs(ratios[pair] - 1) > _TOLERANCE:
@@ -143,7 +177,8 @@ def _differ(ours: Any, theirs: Any, tolerance: float) -> bool:
     if ours is None or theirs is None:
         return False
     if isinstance(ours, dict):
-        if {ours["rope_type"], theirs["rope_type"]} == {"per_pair", "longrope"}:
+        kinds = {ours["rope_type"], theirs["rope_type"]}
+        if kinds == {"per_pair", "longrope"} or "listed" in kinds:  # the frequencies will tell
             return False
         return any(
             _differ(ours[key], theirs[key], _SCALING_TOLERANCE)

@@ -1,10 +1,10 @@
-"""The part of two tensors that a diagnosis looks at."""
+"""Reads two tensors: a sample to fit an answer to, and then every row, a chunk at a time."""
 
 from __future__ import annotations
 
 import mmap
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,11 +12,11 @@ import numpy as np
 
 from ropekit._diagnosis.numbers import ROUNDING_ERROR, Array, precision_of, rounded
 
-_LEADING_TOKENS = 96
+LEADING_TOKENS = 96
+MAX_HEADS = 256  # of a sample. More are probably tokens, in another layout.
 _SPREAD_TOKENS = 64
-_SAMPLE_VALUES = 1 << 18
-_HEAD_GROUPS = 16
-_SEQUENCES = 8
+_FEW_TOKENS = 16
+_SAMPLE_VALUES = _CHUNK_VALUES = 1 << 18
 
 
 def load(view: Array, dtype: Any = np.float64) -> Array:
@@ -31,17 +31,24 @@ def load(view: Array, dtype: Any = np.float64) -> Array:
     return values
 
 
+def token_chunks(tokens: int, values_per_token: int) -> list[slice]:
+    step = max(_CHUNK_VALUES // values_per_token, 1)
+    return [slice(first, min(first + step, tokens)) for first in range(0, tokens, step)]
+
+
 @dataclass(frozen=True)
 class Sample:
-    """Some tokens and heads of one sequence, in float64. Rows with a NaN or infinity are zeroed."""
+    """Some tokens and heads of one sequence. Rows with a NaN or infinity are zeroed."""
 
     before: Array  # [tokens, heads, channels]
     after: Array
+    stored: tuple[Array, Array]  # before and after, as the files have them
     sequence: int
     tokens: Array
     heads: Array
-    relative_positions: Array  # each token's position, less the first one's
+    relative_positions: Array  # less the start: [tokens], or [tokens, axes]
     non_finite_rows: int
+    lenient: bool = False  # whether to allow for more noise than the lengths show
 
     @property
     def head_dim(self) -> int:
@@ -50,8 +57,7 @@ class Sample:
     @cached_property
     def precision(self) -> str:
         """The coarser of the two tensors' precisions."""
-        names = precision_of(self.before), precision_of(self.after)
-        return max(names, key=ROUNDING_ERROR.__getitem__)
+        return max(map(precision_of, self.stored), key=ROUNDING_ERROR.__getitem__)
 
     @cached_property
     def changed(self) -> Array:
@@ -59,43 +65,81 @@ class Sample:
         before, after = (rounded(values, self.precision) for values in (self.before, self.after))
         return np.asarray(before != after)
 
+    def part(self, tokens: Any, heads: Any) -> Sample:
+        before, after, *stored = (
+            x[tokens][:, heads] for x in (self.before, self.after, *self.stored)
+        )
+        indices = self.tokens[tokens], self.heads[heads], self.relative_positions[tokens]
+        return Sample(before, after, (stored[0], stored[1]), self.sequence, *indices, 0)
+
 
 @dataclass(frozen=True)
 class Tensors:
-    """Two tensors of one shape, and their positions as ``[sequences, tokens]`` if known."""
-
     before: Array  # [sequences, tokens, heads, channels]
     after: Array
-    positions: Array | None = None
+    positions: Array | None = None  # [sequences, tokens], or [sequences, tokens, axes]
+    # Undoes what else lies between the tensors, such as a norm, so that only a rotation is left.
+    undo: Callable[[Array, Array], tuple[Array, Array]] | None = None
+    first_sampled: int = 0  # a token
 
-    def samples(self) -> Iterator[Sample]:
-        """The sample to fit, then the other heads of the same tokens, then other sequences."""
-        sequences, token_count, heads, channels = self.before.shape
-        tokens = _choose_tokens(token_count)
-        groups = min(heads, -(-heads * len(tokens) * channels // _SAMPLE_VALUES))
-        for group in range(min(groups, _HEAD_GROUPS)):
-            yield self._read(0, tokens, np.arange(group, heads, groups))
-        for sequence in np.unique(np.linspace(0, sequences - 1, _SEQUENCES).astype(int))[1:]:
-            yield self._read(int(sequence), tokens, np.arange(0, heads, groups))
+    @classmethod
+    def of(cls, before: Array, after: Array, positions: Array | None) -> Tensors:
+        """For positions of ``[axes, sequences, tokens]``. Axes that are all alike count as one."""
+        if positions is None or not np.ptp(positions, axis=0).any():
+            return cls(before, after, None if positions is None else positions[0])
+        return cls(before, after, np.moveaxis(positions, 0, 2))
 
-    def _read(self, sequence: int, tokens: Array, heads: Array) -> Sample:
-        before, after = (
-            np.stack([load(x[sequence, token])[heads] for token in tokens])
-            for x in (self.before, self.after)
-        )
-        broken = ~(np.isfinite(before) & np.isfinite(after)).all(axis=2)
-        before[broken] = after[broken] = 0
-        relative_positions = tokens
+    @property
+    def given_start(self) -> int | None:
+        return None if self.positions is None else round(self.positions.flat[0])
+
+    @property
+    def axis_positions(self) -> Array | None:
+        """Sequence 0's ``[tokens, axes]``, if several axes were given."""
+        return None if self.positions is None or self.positions.ndim == 2 else self.positions[0]
+
+    def wide_sample(self) -> Sample:
+        """A leading run of tokens, then ever wider gaps, so that each stretch predicts the next."""
+        count = self.before.shape[1] - self.first_sampled
+        tokens = np.arange(count)
+        if count > LEADING_TOKENS + 2 * _SPREAD_TOKENS:
+            widening = np.geomspace(LEADING_TOKENS, count - 1, _SPREAD_TOKENS).round().astype(int)
+            scattered = np.random.default_rng(0).integers(count, size=_SPREAD_TOKENS)
+            tokens = np.unique(np.concatenate([tokens[:LEADING_TOKENS], widening, scattered]))
+        return self.read(0, self.first_sampled + tokens, -(-self.before.shape[2] // MAX_HEADS))
+
+    def sample(self) -> Sample:
+        """Fewer heads. Unchanged rows are zeroed, so that a skipped part is no obstacle."""
+        wide = self.wide_sample()
+        rotated = wide.changed.any(axis=2)
+        heads = np.flatnonzero(rotated.any(axis=0) | ~rotated.any())
+        heads = heads[:: -(-len(heads) * wide.before[:, 0].size // _SAMPLE_VALUES)]
+        rotated[0] |= len(rotated) < _FEW_TOKENS  # it may be at position 0, and can't be spared
+        sample = wide.part(slice(None), heads)
+        sample.before[~rotated[:, heads]] = sample.after[~rotated[:, heads]] = 0
+        return replace(sample, non_finite_rows=wide.non_finite_rows)
+
+    def chunks(self, dtype: Any = np.float64) -> Iterator[Sample]:
+        sequences, tokens, heads, channels = self.before.shape
+        for sequence in range(sequences):
+            for chunk in token_chunks(tokens, heads * channels):
+                yield self.read(sequence, chunk, dtype=dtype)
+
+    def read(
+        self, sequence: int, tokens: Any, head_step: int = 1, dtype: Any = np.float64
+    ) -> Sample:
+        """``tokens`` is a slice or an array of indices."""
+        views = (x[sequence, :, ::head_step] for x in (self.before, self.after))
+        if isinstance(tokens, slice):
+            before, after = (load(x[tokens], dtype) for x in views)
+            tokens = tokens.start + np.arange(len(before))
+        else:
+            before, after = (np.stack([load(x[token], dtype) for token in tokens]) for x in views)
+        non_finite = ~(np.isfinite(before) & np.isfinite(after)).all(axis=2)
+        before[non_finite] = after[non_finite] = 0
+        positions = tokens
         if self.positions is not None:
-            relative_positions = self.positions[sequence, tokens] - self.positions[0, 0]
-        return Sample(before, after, sequence, tokens, heads, relative_positions, int(broken.sum()))
-
-
-def _choose_tokens(count: int) -> Array:
-    """A leading run, then ever wider gaps, so that each stretch predicts the next one's phases."""
-    if count <= _LEADING_TOKENS + 2 * _SPREAD_TOKENS:
-        return np.arange(count)
-    widening = np.geomspace(_LEADING_TOKENS, count - 1, _SPREAD_TOKENS)
-    scattered = np.random.default_rng(0).integers(count, size=_SPREAD_TOKENS)
-    chosen = np.concatenate([np.arange(_LEADING_TOKENS), np.rint(widening), scattered])
-    return np.unique(chosen.astype(np.int64))
+            positions = self.positions[sequence, tokens] - self.given_start
+        stored, heads = (before, after), np.arange(0, self.before.shape[2], head_step)
+        before, after = self.undo(*stored) if self.undo else stored
+        return Sample(before, after, stored, sequence, tokens, heads, positions, non_finite.sum())

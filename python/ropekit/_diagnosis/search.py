@@ -1,197 +1,207 @@
-"""The order in which explanations are tried."""
+"""The order in which explanations are tried: what else lies between the tensors, then the RoPE."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 import ropekit
 from ropekit._diagnosis import window_bounds
-from ropekit._diagnosis.angles import MeasuredAngles, measure
-from ropekit._diagnosis.answer import answer, no_rotation, partial_answer
-from ropekit._diagnosis.fit import Fit
-from ropekit._diagnosis.frequencies import FrequencyList
-from ropekit._diagnosis.irregular import fit_irregular
-from ropekit._diagnosis.numbers import Array, format_ranges
-from ropekit._diagnosis.regular import RegularSearch
-from ropekit._diagnosis.result import Diagnosis, Finding, window_of
-from ropekit._diagnosis.sample import Sample, Tensors
+from ropekit._diagnosis.angles import faulty_window, measure
+from ropekit._diagnosis.answer import answer
+from ropekit._diagnosis.candidates import fits
+from ropekit._diagnosis.findings import no_rotation, partial_answer
+from ropekit._diagnosis.noise import fp8_format
+from ropekit._diagnosis.norms import find_norm
+from ropekit._diagnosis.numbers import TINY, Array, format_ranges
+from ropekit._diagnosis.result import Diagnosis, Finding
+from ropekit._diagnosis.sample import LEADING_TOKENS, MAX_HEADS, Sample, Tensors
 from ropekit._diagnosis.windows import Window, likely_windows
 
 _MAX_NOISE = 0.15  # of a typical pair's length
-_PLAIN_SIGMAS = 300  # a pair this far from angle 0 would leave its slower neighbour visible
-_LONG_CONTEXT = 1 << 40
-_MIN_ROWS_FOR_A_PART = 16  # with fewer, and no formula to confirm it, a pairing can fit by chance
+_CONTEXT_TOKENS = 16  # that a sample takes in, before the token of interest
+_DOUBLE_TOLERANCE = 0.02
 
 
 def diagnose(tensors: Tensors, model: ropekit.Rope | None = None) -> Diagnosis:
     """``model`` is tried first. It can settle values that the data alone leaves open."""
-    best: Diagnosis | None = None
-    for layout, swap in _layouts(tensors):
-        result = _diagnose_layout(layout, model)
-        if swap and (result.explained or result.pairing):
-            result.findings.insert(
-                0, Finding("axes_swapped", f"Token and head axes are swapped: {swap}.")
-            )
-        if result.explained and not result.has("irregular_positions"):
-            return result
-        if not swap and result.has("unconfirmed"):
-            return result
-        if best is None or (result.explained, bool(result.pairing)) > (
-            best.explained,
-            bool(best.pairing),
-        ):
-            best = result
-    if best is None:
-        best = Diagnosis()
+    if (by_axis := tensors.axis_positions) is not None:
+        tensors = _sampled_from(tensors, int((np.ptp(by_axis, axis=1) > 0).argmax()))
+    best = _best_variant(tensors, model)
+    if by_axis is not None and not best.explained:
+        unaided = _best_variant(replace(tensors, positions=None), model)
+        if unaided.explained:
+            best = unaided
+            best.findings = [finding for finding in best.findings if finding.kind != "one_axis"]
+            if best.axes is None:
+                best.note("one_axis", "All pairs follow one position, and not the given axes.")
+            else:
+                best.note("irregular_positions", "The positions are not the given ones.")
     if not best.explained and best.pairing is None:
         best.note("nothing_fits", "No RoPE turns the first tensor into the second.")
+    before, after = (Tensors(x, x).wide_sample().before for x in (tensors.before, tensors.after))
+    if (dtype := fp8_format(after)) and not fp8_format(before):
+        best.findings = [finding for finding in best.findings if finding.kind != "noise"]
+        best.note("fp8", f"The second tensor was rounded through FP8 ({dtype}), as in a key cache.")
     return best
 
 
-def _layouts(tensors: Tensors) -> Iterator[tuple[Tensors, str | None]]:
-    """The tensors as they were described, then with tokens and heads mixed up in each way."""
-    before, after = tensors.before, tensors.after
-    options = [
+def _best_variant(tensors: Tensors, model: ropekit.Rope | None) -> Diagnosis:
+    best = None
+    for variant, finding in _variants(tensors):
+        result = _if_applied_twice(variant, model, _diagnose_variant(variant, model))
+        if finding and (result.explained or result.pairing or finding.kind == "norm"):
+            result.findings.insert(0, _about_permutation(finding, result))
+        if best is None or _rank(result) > _rank(best):
+            best = result
+        if _rank(result)[0] or (result.has("unconfirmed") and not result.has("axes_swapped")):
+            break
+    assert best is not None
+    return best
+
+
+def _rank(result: Diagnosis) -> tuple[bool, ...]:
+    is_even = not result.has("irregular_positions")
+    return result.explained and is_even, result.explained, result.has("norm"), bool(result.pairing)
+
+
+def _sampled_from(tensors: Tensors, token: int) -> Tensors:
+    """So that the sample's leading run holds that token and many after it."""
+    first = min(token - _CONTEXT_TOKENS, tensors.before.shape[1] - LEADING_TOKENS)
+    return replace(tensors, first_sampled=first) if first > _CONTEXT_TOKENS else tensors
+
+
+def _variants(tensors: Tensors) -> Iterator[tuple[Tensors, Finding | None]]:
+    """The tensors as they were described, and then with each usual difference undone."""
+    seen = set()
+    for before, after, swap in _layouts(tensors.before, tensors.after):
+        # The stride of an axis of length 1 means nothing.
+        strides = (tuple(np.multiply(x.strides, np.greater(x.shape, 1))) for x in (before, after))
+        key = (before.shape, *strides)
+        has_positions = tensors.positions is None or tensors.positions.shape[:2] == before.shape[:2]
+        if before.shape == after.shape and has_positions and key not in seen:
+            seen.add(key)
+            finding = Finding("axes_swapped", f"Token and head axes are swapped: {swap}.")
+            yield replace(tensors, before=before, after=after), finding if swap else None
+    _, _, heads, channels = tensors.before.shape
+    if tensors.before.shape != tensors.after.shape or channels % 2:
+        return
+    to_adjacent = np.arange(channels).reshape(2, -1).T.ravel()
+    for order, name in ((to_adjacent, "interleaved"), (to_adjacent.argsort(), "half")):
+        yield replace(tensors, undo=partial(_permuted, order)), Finding("permuted", name)
+    if heads <= MAX_HEADS and (found := find_norm(tensors.wide_sample())):
+        yield replace(tensors, undo=found[0].undo), Finding("norm", found[1])
+
+
+def _permuted(order: Array, before: Array, after: Array) -> tuple[Array, Array]:
+    return before.take(order, axis=2), after
+
+
+def _layouts(before: Array, after: Array) -> list[tuple[Array, Array, str | None]]:
+    def reordered(x: Array) -> Array:
+        """The same bytes and counts, with the other of tokens and heads outermost in memory."""
+        (b, s, h, d), (_, token, head, _) = x.shape, x.strides
+        if token == head * h:
+            return x.reshape(b, h, s, d).swapaxes(1, 2)
+        return x.swapaxes(1, 2).reshape(x.shape) if head == token * s else x
+
+    return [
         (before, after, None),
         (before.swapaxes(1, 2), after.swapaxes(1, 2), "the angle follows the axis given as heads"),
         (before, after.swapaxes(1, 2), "the second tensor is the first one's transpose"),
         (before.swapaxes(1, 2), after, "the first tensor is the second one's transpose"),
-        (_reordered(before), _reordered(after), "in memory, the other one is the outer axis"),
-        (before, _reordered(after), "the second tensor lies in memory in the other order"),
-        (_reordered(before), after, "the first tensor lies in memory in the other order"),
+        (reordered(before), reordered(after), "in memory, the other one is the outer axis"),
+        (before, reordered(after), "the second tensor lies in memory in the other order"),
+        (reordered(before), after, "the first tensor lies in memory in the other order"),
     ]
-    seen = set()
-    for first, second, swap in options:
-        # The stride of an axis of length 1 means nothing.
-        key = (
-            first.shape,
-            *(tuple(np.multiply(v.strides, np.greater(v.shape, 1))) for v in (first, second)),
-        )
-        has_positions = tensors.positions is None or tensors.positions.shape == first.shape[:2]
-        if first.shape == second.shape and has_positions and key not in seen:
-            seen.add(key)
-            yield replace(tensors, before=first, after=second), swap
 
 
-def _reordered(x: Array) -> Array:
-    """The same bytes and counts, with the other of tokens and heads as the outer axis in memory."""
-    (b, s, h, d), (_, token, head, _) = x.shape, x.strides
-    if token == head * h:
-        return x.reshape(b, h, s, d).swapaxes(1, 2)
-    return x.swapaxes(1, 2).reshape(x.shape) if head == token * s else x
+def _about_permutation(finding: Finding, result: Diagnosis) -> Finding:
+    """Completes a finding that names only the second tensor's order. Others pass through."""
+    if finding.kind != "permuted":
+        return finding
+    order, other = finding.message, "half" if finding.message == "interleaved" else "interleaved"
+    said = (
+        f"Each head's channels are permuted between the tensors, from {other} to {order} order, "
+        "as between a model's weights and llama.cpp's."
+    )
+    if result.pairing in (None, order):
+        same = f" This equals {other} pairing on the first tensor, and gives the same scores."
+        return Finding("permuted", said + same * bool(result.pairing))
+    return Finding("permuted_and_mispaired", f"{said} Weights in that order need {order} pairing.")
 
 
-def _diagnose_layout(tensors: Tensors, model: ropekit.Rope | None) -> Diagnosis:
-    sample = next(tensors.samples())
+def _if_applied_twice(tensors: Tensors, model: ropekit.Rope | None, result: Diagnosis) -> Diagnosis:
+    """Two rotations are one at twice the position, and so look like twice the frequencies."""
+    fastest = abs(model.frequencies()).max() + TINY if model else 1
+
+    def is_multiple(found: Diagnosis, times: int) -> bool:
+        return bool(abs(max(found.frequencies or [0]) / fastest - times) < _DOUBLE_TOLERANCE)
+
+    if not is_multiple(result, 2) and not result.has("unexplained_angles"):
+        return result
+    counted = np.broadcast_to(np.arange(tensors.before.shape[1]), tensors.before.shape[:2])
+    positions = counted if tensors.positions is None else tensors.positions
+    doubled = _diagnose_variant(replace(tensors, positions=2 * positions), model)
+    if not _rank(doubled)[0] or not is_multiple(doubled, 1) or (doubled.first_position or 0) % 2:
+        return result
+    doubled.first_position = doubled.first_position and doubled.first_position // 2
+    doubled.findings = [f for f in doubled.findings if f.kind != "shifted_positions"]
+    doubled.note("applied_twice", "The rotation was applied twice, or every position is doubled.")
+    return doubled
+
+
+def _diagnose_variant(tensors: Tensors, model: ropekit.Rope | None) -> Diagnosis:
+    unrotated, first_changed = no_rotation(tensors)
+    if unrotated:
+        return unrotated
+    tensors = tensors if tensors.first_sampled else _sampled_from(tensors, first_changed)
+    sample = tensors.sample()
     result = _explain(tensors, sample, model)
+    if (result.pairing or result.first_wrong_token in (0, 1)) and not result.explained:
+        second = _explain(tensors, replace(sample, lenient=True), model)
+        result = second if second.explained else result
+    later = _sampled_from(tensors, result.first_wrong_token or 0)
+    if later is not tensors:
+        # The sample may have missed a part, such as one image in a long text.
+        second = _explain(later, later.sample(), model)
+        result = second if second.explained else result
     result.precision = sample.precision
-    if sample.non_finite_rows:
+    if sample.non_finite_rows and not result.has("not_finite"):
         result.explained = False
-        result.note(
-            "not_finite", f"NaN or infinity in {sample.non_finite_rows} of the rows that were read."
-        )
+        result.note("not_finite", f"NaN or infinity in at least {sample.non_finite_rows} rows.")
     cleared = np.flatnonzero(sample.before.any(axis=(0, 1)) & ~sample.after.any(axis=(0, 1)))
     if len(cleared) and not result.explained:
-        result.note(
-            "zeros", f"Channels {format_ranges(cleared)} became zero. Were they never written?"
-        )
+        result.note("zeros", f"Channels {format_ranges(cleared)} became zero. Never written?")
     return result
 
 
-def _explain(tensors: Tensors, sample: Sample, model: ropekit.Rope | None) -> Diagnosis:
-    if not sample.before.any():
-        return Diagnosis(findings=[Finding("zeros", "The first tensor holds only zeros.")])
-    if unrotated := no_rotation(tensors):
-        return unrotated
+def _windows(sample: Sample) -> Iterator[Window]:
+    yield from likely_windows(sample)
+    yield from faulty_window(sample)
 
+
+def _explain(tensors: Tensors, sample: Sample, model: ropekit.Rope | None) -> Diagnosis:
     fallback = Diagnosis()
-    for window in likely_windows(sample):
+    for window in _windows(sample) if sample.before.any() else ():
         widest = measure(sample, window)
         if widest.length_error > _MAX_NOISE or not widest.heads_agree:
             continue
         windows = window_bounds.narrowest_windows(sample, widest)
         options = [widest if w == window else measure(sample, w) for w in windows]
-        options = [
-            o for o in options if o.heads_agree and not o.amplitude_outliers(o.amplitude()).any()
-        ]
-        for angles, fit in _fits(sample, options, model):
-            result = answer(
-                tensors, sample, angles, fit, offset_is_sure=_offset_is_sure(fit, options)
-            )
+        options = [x for x in options if x.heads_agree]
+        options = [x for x in options if not x.amplitude_outliers(x.amplitude()).any()]
+        if not options:
+            continue
+        # Only the first fit is confirmed. The angles fit, so others would fail on the same values.
+        if found := next(fits(tensors, sample, widest, options, model), None):
+            result = answer(tensors, sample, *found, model)
             if result.explained:
                 return result
             fallback = fallback if fallback.findings else result
-            break  # the angles fit, so other formulas would fail on the same values
-        rows = sample.before.shape[0] * sample.before.shape[1]
-        if options and not fallback.findings and rows >= _MIN_ROWS_FOR_A_PART:
-            fallback = partial_answer(sample, options)
+        if not fallback.findings:
+            fallback = partial_answer(tensors, sample, options[0])
     return fallback
-
-
-def _offset_is_sure(fit: Fit, options: list[MeasuredAngles]) -> bool:
-    """Hidden first pairs look like linear scaling, unless a formula starts at frequency 1."""
-    return len(options) == 1 or bool(fit.frequencies.inv_freq()[0] == 1)
-
-
-def _fits(
-    sample: Sample, options: list[MeasuredAngles], model: ropekit.Rope | None
-) -> Iterator[tuple[MeasuredAngles, Fit]]:
-    """Simplest first."""
-    if model is not None and options:
-        yield from _fits_of_model(sample, options, model)
-    searches = [
-        search for angles in options for search in RegularSearch.under_likely_conventions(angles)
-    ]
-
-    def each(
-        attempt: Callable[[RegularSearch], Fit | None],
-    ) -> Iterator[tuple[MeasuredAngles, Fit]]:
-        return ((search.angles, fit) for search in searches if (fit := attempt(search)))
-
-    yield from each(lambda search: search.formula("default"))
-    yield from each(lambda search: search.formula("linear"))
-    yield from each(lambda search: _proportional(sample, search))
-    yield from each(RegularSearch.ramp)
-    yield from ((angles, fit) for angles in options if (fit := fit_irregular(angles, None)))
-    yield from each(RegularSearch.listed)
-
-
-def _proportional(sample: Sample, search: RegularSearch) -> Fit | None:
-    """The pairs stop all at once. A steep ramp could look like that, if they were slow already."""
-    angles = search.angles
-    moving = np.flatnonzero(search.convention.to_standard(angles).rotated_pairs())
-    rotated_pairs = int(moving[-1]) + 1 if len(moving) else 0
-    if not 0 < rotated_pairs < angles.window.pairs:
-        return None
-    unrotated = np.concatenate(
-        [channels[rotated_pairs:] for channels in angles.window.output_channels()]
-    )
-    is_plain = (angles.values**2 / angles.variances)[:, rotated_pairs - 1].sum() > _PLAIN_SIGMAS**2
-    if sample.changed[..., unrotated].any() and not is_plain:
-        return None
-    return search.formula("proportional", rotated_pairs)
-
-
-def _fits_of_model(
-    sample: Sample, options: list[MeasuredAngles], model: ropekit.Rope
-) -> Iterator[tuple[MeasuredAngles, Fit]]:
-    """The model's frequencies, in whichever pairing the data has."""
-    wanted = window_of(model, sample.head_dim)
-    windows: list[Window] = [
-        window
-        for angles in options
-        for window in (angles.window, *window_bounds.wider_windows(sample, angles))
-        if window.width == wanted.width
-    ]
-    kind = model._keywords.get("scaling", {}).get("rope_type")
-    if not windows or kind == "dynamic":
-        return
-    angles = measure(sample, windows[0])
-    for seq_len in (None, _LONG_CONTEXT) if kind == "longrope" else (None,):
-        known = FrequencyList(model.frequencies(seq_len), keywords=model._keywords)
-        fits = (search.given(known) for search in RegularSearch.under_likely_conventions(angles))
-        if fit := next(filter(None, fits), None) or fit_irregular(angles, known):
-            yield angles, fit

@@ -38,22 +38,22 @@ def narrowest_windows(sample: Sample, widest: MeasuredAngles) -> list[Window]:
     start, block = int(firsts[touched.argmax()]), window.block_width
     last = int(firsts[_last_touched(sample, widest, int(np.flatnonzero(touched)[-1]))])
 
-    step = 2 if window.pairing == "interleaved" else 1
-    offsets = [start]
-    while len(offsets) <= _MAX_HIDDEN_PAIRS and offsets[-1] >= step:
-        earlier = Window.at_distance(block // 2, offsets[-1] - step, block)
-        if not _may_be_first(sample, earlier):
-            break
-        offsets.append(earlier.offset)
+    offsets, step = [start], 2 if window.pairing == "interleaved" else 1
+    while len(offsets) <= _MAX_HIDDEN_PAIRS and may_start_earlier(
+        sample, window.moved(offsets[-1])
+    ):
+        offsets.append(offsets[-1] - step)
     windows = (window.resized(((last - o) // block + 1) * block).moved(o) for o in offsets)
     return [window for window in windows if window.end <= sample.head_dim]
 
 
-def _may_be_first(sample: Sample, window: Window) -> bool:
-    """Whether the window's first pair is too faint to show that it did not rotate."""
-    if window.end > sample.head_dim:
-        return True
-    return bool(np.median(measure(sample, window).variances[:, 0]) > _FAINT_ANGLE_SIGMA**2)
+def may_start_earlier(sample: Sample, window: Window) -> bool:
+    """Whether the pair before the window is too faint to show that it did not rotate."""
+    offset = window.offset - (2 if window.pairing == "interleaved" else 1)
+    earlier = window.resized(window.block_width).moved(offset)
+    if offset < 0 or earlier.end > sample.head_dim or window.permutes:
+        return offset >= 0 and not window.permutes
+    return bool(np.median(measure(sample, earlier).variances[:, 0]) > _FAINT_ANGLE_SIGMA**2)
 
 
 def _last_touched(sample: Sample, widest: MeasuredAngles, last_sure: int) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+import ropekit
 from ropekit._diagnosis.numbers import TINY, Array
 from ropekit._diagnosis.sample import Sample
 
@@ -16,6 +17,10 @@ _GAIN_FLOOR = 1e-7  # bounds the gain of exact data
 _CLEAR_GAINS = (0.2, 0.6)  # shares of the best gain, at which a window may start
 _MOVED_SHARE = 0.05  # of a channel's energy: a larger change means that it was moved
 _MAX_PERMUTED_BLOCKS = 4
+FAULTS = {
+    "missing_minus": "rotate_half lacks its minus: both channels add their partner's share.",
+    "overwritten_input": "A pair's first channel was overwritten before the second was computed.",
+}
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,7 @@ class Window:
     offset: int
     width: int
     blocks: int = 1
+    fault: str | None = None  # one of FAULTS, if the formula is wrong
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any], head_dim: int) -> Window:
@@ -57,7 +63,8 @@ class Window:
 
     def resized(self, width: int) -> Window:
         """The same pairs, in more or fewer blocks."""
-        return Window.at_distance(self.block_width // 2, self.offset, width)
+        window = Window.at_distance(self.block_width // 2, self.offset, width)
+        return replace(window, fault=self.fault)
 
     def moved(self, offset: int) -> Window:
         return replace(self, offset=offset)
@@ -75,6 +82,34 @@ class Window:
             else self.output_channels()
         )
 
+    def sin_factor(self, x: Array, y: Array) -> Array:
+        """What sin multiplies, for the pairs ``x`` and their results ``y`` as complex numbers."""
+        first = x.imag if self.fault == "missing_minus" else -x.imag
+        return np.asarray(first + 1j * (y.real if self.fault == "overwritten_input" else x.real))
+
+    def rotate(self, x: Array, cos: Array, sin: Array) -> Array:
+        """The engine's result for ``[tokens, heads, channels]``, and then the fault."""
+        y: Array = ropekit.apply(x, cos=cos, sin=sin, layout="thd", **self.keywords())
+        first, second = self.output_channels()
+        if self.fault == "missing_minus":
+            y[..., first] += 2 * x[..., second] * sin[:, None]
+        elif self.fault:
+            y[..., second] += (y[..., first] - x[..., first]) * sin[:, None]
+        return y
+
+    def pair_sums(self, x: Array, own: Array, partner: Array) -> Array:
+        """``own * x + partner * (its partner)``, with factors per pair. The engine does it fast."""
+        own, partner = self.per_channel(own), self.per_channel(partner)
+        partner[:, self.moved(0).output_channels()[0]] *= -1
+        return replace(self, fault=None).rotate(x, own, partner)
+
+    def per_channel(self, table: Array) -> Array:
+        """A table with one value per pair, spread over the pair's two channels."""
+        if table.shape[1] == self.width:
+            return table.copy()
+        channels = np.concatenate(self.moved(0).output_channels())
+        return table.take(channels.argsort() % self.pairs, axis=1)
+
     def keywords(self) -> dict[str, Any]:
         return {
             "pairing": self.pairing,
@@ -89,6 +124,14 @@ def as_complex(sample: Sample, window: Window) -> tuple[Array, Array]:
     x = [sample.before[..., channels] for channels in window.input_channels()]
     y = [sample.after[..., channels] for channels in window.output_channels()]
     return x[0] + 1j * x[1], y[0] + 1j * y[1]
+
+
+def usual_windows(head_dim: int) -> list[Window]:
+    """Those that models have, for data in which lengths don't show the pairs."""
+    whole = head_dim // 2 * 2
+    widths = {whole, whole // 4 * 2, whole // 8 * 2, *range(16, whole, 16)} - {0, 2}
+    halves = [Window("half", at, x) for x in sorted(widths) for at in {0, head_dim - x}]
+    return [Window("interleaved", 0, whole), *halves]
 
 
 def likely_windows(sample: Sample) -> list[Window]:

@@ -68,6 +68,17 @@ Json describe_group(const ModelRope& model, const LayerGroup& group) {
   return entry;
 }
 
+Json describe_model(const ModelRope& model) {
+  Json groups = Json::array();
+  for (const LayerGroup& group : model.groups) groups.push_back(describe_group(model, group));
+  Json description{{"model_type", model.type.empty() ? Json() : Json(model.type)},
+                   {"needs_layer_type", model.needs_layer_type},
+                   {"layer_types", groups},
+                   {"ignored_keys", model.ignored_keys}};
+  if (!model.positions.empty()) description["positions"] = model.positions;
+  return description;
+}
+
 }  // namespace
 
 std::string spec_of(const Settings& settings) {
@@ -78,12 +89,8 @@ std::string spec_of(const Settings& settings) {
 }
 
 std::string describe(const ModelRope& model) {
-  Json groups = Json::array();
-  for (const LayerGroup& group : model.groups) groups.push_back(describe_group(model, group));
-  const Json description{{"model_type", model.type.empty() ? Json() : Json(model.type)},
-                         {"needs_layer_type", model.needs_layer_type},
-                         {"layer_types", groups},
-                         {"ignored_keys", model.ignored_keys}};
+  Json description = describe_model(model);
+  for (const ModelRope& tower : model.vision) description["vision"] = describe_model(tower);
   return description.dump();
 }
 

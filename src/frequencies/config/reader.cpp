@@ -10,6 +10,7 @@
 
 #include "core/error.hpp"
 #include "frequencies/config/description.hpp"
+#include "frequencies/config/grid_models.hpp"
 #include "frequencies/config/keywords.hpp"
 #include "frequencies/config/unread_keys.hpp"
 
@@ -41,9 +42,9 @@ std::string file_path(const std::filesystem::path& path) {
   return std::filesystem::is_directory(path, unused) ? path / "config.json" : path;
 }
 
-// Calls read(model, overrides, ignored_keys), and names the file in any refusal.
+// Calls read(file, overrides), and names the file in any refusal.
 template <class Read>
-auto with_model(const ropekit_config& config, const Read& read) {
+auto with_config(const ropekit_config& config, const Read& read) {
   require((config.path == nullptr) != (config.text == nullptr),
           "give exactly one of the config's path and its text");
   const Field overrides =
@@ -55,8 +56,9 @@ auto with_model(const ropekit_config& config, const Read& read) {
   const std::string_view text =
       config.path != nullptr ? contents : std::string_view(config.text, config.text_size);
   try {
-    const Model model = find_language_model(Field::parse(text, "the config"), overrides);
-    return read(model, overrides, check_unread_keys(model, overrides));
+    require(!text.starts_with("GGUF"),
+            "it is a GGUF file, which only Python reads; pass the model's config.json");
+    return read(Field::parse(text, "the config"), overrides);
   } catch (const Error& refusal) {
     // A wrong JSON type makes a bad config. It is no wrong type of argument.
     core::fail(ROPEKIT_INVALID_VALUE, config.path != nullptr ? name + ": " : "", refusal.what());
@@ -148,20 +150,52 @@ Settings read_one_type(const Model& model, const Field& overrides, const std::st
              model.label());
 }
 
+Settings only_settings(const ModelRope& model) {
+  const std::optional<LayerRope>& rope = model.groups.front().rope;
+  return rope ? rope->settings : Settings{};
+}
+
+// A tower that can't be read must not keep the language model from being described.
+std::vector<ModelRope> readable_tower(const Field& file) {
+  try {
+    if (const std::optional tower = read_vision_tower(file, {})) return {*tower};
+  } catch (const Error&) {
+    return {};
+  }
+  return {};
+}
+
 }  // namespace
 
 Settings read_settings(const ropekit_config& config) {
-  return with_model(config,
-                    [&](const Model& model, const Field& overrides, const auto& /*ignored_keys*/) {
-                      if (config.layer_type == nullptr) return read_shared(model, overrides);
-                      return read_one_type(model, overrides, config.layer_type);
-                    });
+  return with_config(config, [&](const Field& file, const Field& overrides) {
+    const bool wants_tower = config.layer_type != nullptr && config.layer_type == kVisionTower;
+    if (const std::optional grid = read_grid_model(file, overrides)) {
+      require(config.layer_type == nullptr || wants_tower, in_quotes(grid->type),
+              " has one RoPE for all layers, so give no layer_type");
+      return only_settings(*grid);
+    }
+    if (wants_tower) {
+      if (const std::optional tower = read_vision_tower(file, overrides)) {
+        return only_settings(*tower);
+      }
+      core::fail(ROPEKIT_INVALID_VALUE, "it has no vision tower with a RoPE that ropekit knows");
+    }
+    const Model model = find_language_model(file, overrides);
+    check_unread_keys(model, overrides);
+    if (config.layer_type == nullptr) return read_shared(model, overrides);
+    return read_one_type(model, overrides, config.layer_type);
+  });
 }
 
 ModelRope read_model_rope(const ropekit_config& config) {
-  return with_model(config, [](const Model& model, const Field& overrides, auto ignored_keys) {
+  return with_config(config, [](const Field& file, const Field& overrides) {
+    if (const std::optional grid = read_grid_model(file, overrides)) return *grid;
+    const Model model = find_language_model(file, overrides);
+    std::vector<std::string> ignored_keys = check_unread_keys(model, overrides);
     ModelRope result = read_all(model, overrides);
     result.ignored_keys = std::move(ignored_keys);
+    result.vision = readable_tower(file);
     return result;
   });
 }

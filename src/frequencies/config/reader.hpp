@@ -23,6 +23,8 @@ struct ModelRope {
   bool layers_known = true;
   bool needs_layer_type = false;
   std::vector<std::string> ignored_keys;
+  std::string positions;          // how an image or video model makes them
+  std::vector<ModelRope> vision;  // its vision tower, if it has one that can be read
 };
 
 Settings read_settings(const ropekit_config& config);
