@@ -36,7 +36,7 @@ add_library(ropekit_flags INTERFACE)
 target_compile_options(ropekit_flags INTERFACE
   $<$<COMPILE_LANGUAGE:C,CXX>:-Wall -Wextra -Wshadow -Wno-missing-field-initializers
                               -ffp-contract=off>
-  $<$<COMPILE_LANGUAGE:CUDA>:--fmad=false --expt-relaxed-constexpr --threads=4
+  $<$<COMPILE_LANGUAGE:CUDA>:--fmad=false --expt-relaxed-constexpr --threads=4 -Xfatbin=-compress-all
                              -Xcompiler=-Wall,-ffp-contract=off>)
 target_compile_definitions(ropekit_flags INTERFACE ROPEKIT_HAS_CUDA=$<BOOL:${ROPEKIT_HAS_CUDA}>)
 if(ROPEKIT_WERROR)

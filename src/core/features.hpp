@@ -40,29 +40,31 @@ inline constexpr Features kNorm = bit(18);
 inline constexpr Features kLayerNorm = bit(19);
 inline constexpr Features kNormAfter = bit(20);
 inline constexpr Features kWeightPerHead = bit(21);
-inline constexpr Features kNoWeight = bit(22);
-inline constexpr Features kBias = bit(23);
-inline constexpr Features kRoundBeforeWeight = bit(24);
-inline constexpr Features kRoundBetween = bit(25);  // between the norm and the rotation
+inline constexpr Features kPartialNorm = bit(22);  // of k alone, or of the unrotated channels
+inline constexpr Features kNoWeight = bit(23);
+inline constexpr Features kBias = bit(24);
+inline constexpr Features kRoundBeforeWeight = bit(25);
+inline constexpr Features kRoundBetween = bit(26);  // between the norm and the rotation
 
 // The outputs
-inline constexpr Features kStore = bit(26);
+inline constexpr Features kStore = bit(27);
 inline constexpr Features kShift =
-    bit(27);  // the operand is a cache, and a token lives at its slot
+    bit(28);  // the operand is a cache, and a token lives at its slot
 inline constexpr Features kSlots = kStore | kShift;   // either has them
-inline constexpr Features kConvertsResult = bit(28);  // to another type, or by a scale
-inline constexpr Features kConvertsCache = bit(29);
-inline constexpr Features kScaleTensors = bit(30);
+inline constexpr Features kConvertsResult = bit(29);  // to another type, or by a scale
+inline constexpr Features kConvertsCache = bit(30);
+inline constexpr Features kScaleTensors = bit(31);
 
 // Set by a GPU's plan
-inline constexpr Features kFloat32Parameters = bit(31);  // weights or biases, beside 16-bit data
-inline constexpr Features kSegments = bit(32);           // a head is not just one window
-inline constexpr Features kRowSums = bit(33);            // a norm's sums go through shared memory
-inline constexpr Features kSteps = bit(34);              // a norm group is larger than a block
-inline constexpr Features kOwnRotations = bit(35);       // threads cannot share their rotations
-inline constexpr Features kRareTensors = bit(36);        // of unusual types or strides
+inline constexpr Features kFloat32Parameters = bit(32);  // weights or biases, beside 16-bit data
+inline constexpr Features kOuterTokens = bit(33);        // a decode step has both token dimensions
+inline constexpr Features kSegments = bit(34);           // a head is not just one window
+inline constexpr Features kRowSums = bit(35);            // a norm's sums go through shared memory
+inline constexpr Features kSteps = bit(36);              // a norm group is larger than a block
+inline constexpr Features kOwnRotations = bit(37);       // threads cannot share their rotations
+inline constexpr Features kRareTensors = bit(38);        // of unusual types or strides
 
-inline constexpr Features kAllFeatures = bit(37) - 1;
+inline constexpr Features kAllFeatures = bit(39) - 1;
 
 }  // namespace features
 

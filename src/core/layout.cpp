@@ -46,8 +46,10 @@ Layout Layout::of_data(int32_t layout, const ropekit_tensor& q, int64_t head_siz
   result.batch_ = result.packed() ? 1 : q.shape[dims.batch];
   result.length_ = q.shape[dims.sequence];
   result.check_token_count("q");
-  result.batch_is_inner_ = result.batch_ > 1 && result.length_ > 1 &&
-                           std::abs(q.strides[dims.batch]) < std::abs(q.strides[dims.sequence]);
+  // A single dimension of tokens is always the inner one.
+  result.batch_is_inner_ =
+      result.batch_ > 1 &&
+      (result.length_ == 1 || std::abs(q.strides[dims.batch]) < std::abs(q.strides[dims.sequence]));
   return result;
 }
 

@@ -47,12 +47,11 @@ class TokenLookup {
   // Calls report(Fault) if the token's position or slot is bad.
   template <class Report = IgnoreFault>
   ROPEKIT_INLINE TokenInfo locate(Token token, const Report& report = {}) const {
-    if (!uses(kSlots)) return resolve(load(token), report);
-    const int64_t slot = problem_.slots.given.index(token);
+    const int64_t slot = uses(kSlots) ? problem_.slots.given.index(token) : 0;
     TokenInfo info = resolve(load(token), [&](const Fault& fault) {
       if (slot >= 0) report(fault);  // the position of a padding token is never an error
     });
-    info.slot = resolve_slot(token, slot, info.action, report);
+    if (uses(kSlots)) info.slot = resolve_slot(token, slot, info.action, report);
     return info;
   }
 

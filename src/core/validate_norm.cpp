@@ -108,6 +108,8 @@ void add_norm(JobBuilder& builder, const ropekit_norm& norm) {
   add_operand_norm(builder, kK, {norm.k_weight, "k_weight"}, {norm.k_bias, "k_bias"},
                    has(ROPEKIT_NORM_K_WITHOUT_WEIGHT), norm);
   builder.set(kNorm);
+  builder.set(kPartialNorm, builder.problem.operands[kQ].norm.over == NormOver::nothing ||
+                                norm.over == ROPEKIT_OVER_UNROTATED);
   builder.set(kLayerNorm, norm.kind == ROPEKIT_LAYER_NORM);
   builder.set(kNormAfter, has(ROPEKIT_NORM_AFTER));
   builder.set(kRoundBeforeWeight, has(ROPEKIT_NORM_ROUND_BEFORE_WEIGHT));

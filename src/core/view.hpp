@@ -77,7 +77,7 @@ struct View : Strided<int64_t> {
 // parameters take fewer misses in the constant cache.
 struct CompactView : Strided<uint32_t> {
   template <class Element>
-  [[nodiscard]] ROPEKIT_INLINE int64_t channel_stride() const {
+  [[nodiscard]] ROPEKIT_INLINE uint32_t channel_stride() const {
     return sizeof(Element);
   }
 };

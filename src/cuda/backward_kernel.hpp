@@ -99,12 +99,15 @@ struct BackwardKernel {
     const auto uses = [&](core::Features any) { return Path::uses(call.problem, any); };
     block.each_thread([&](const ThreadContext& context, State& state) {
       if (uses(kSteps)) state.work = work_of(call, context, visit);
+      // A value that is set on only some paths would hold its register throughout the loop.
       state.is_live = false;
+      state.input = state.result_grad = {};
       if (first + context.thread.z < call.problem.tokens.count)
         start(call, context, token_of(context), state);
     });
     block.sync();
     block.each_thread([&](const ThreadContext& context, State& state) {
+      state.result_grad.unpack(state.norm_grad);
       if (state.is_live) find_norm_grad(call, context, token_of(context), state);
     });
 
@@ -154,11 +157,7 @@ struct BackwardKernel {
     if (!rotations.is_finder()) return;
     const uint64_t frequency = rotations.load_frequency(work);
     rotations.prefetch_other_axes(token);
-    const core::TokenInfo info = core::lookup<Path>(call.problem).locate(token);
-    rotations.find(work, info, frequency);
-    if (core::unlikely(info.action != core::TokenAction::rotate) &&
-        (context.thread.x | context.thread.y) == 0)
-      report_token<Path>(call, token);
+    rotations.find(work, core::lookup<Path>(call.problem).locate(token), frequency);
   }
 
   ROPEKIT_INLINE static void find_norm_grad(const Call& call, const ThreadContext& context,
@@ -169,9 +168,9 @@ struct BackwardKernel {
       pipeline.store(core::kResult, pipeline.output(core::kResult, token), 0, rotations.action(),
                      state.result_grad);
       state.is_live = false;
+      if ((context.thread.x | context.thread.y) == 0) report_token<Path>(call, token);
       return;
     }
-    state.result_grad.unpack(state.norm_grad);
     Rotations::forget();
     if (state.work.rotates && !pipeline.uses(kNormAfter))
       pipeline.rotate(state.norm_grad, rotations);
@@ -196,9 +195,7 @@ struct BackwardKernel {
   ROPEKIT_INLINE static void find_operands(const Call& call, const ThreadContext& context,
                                            const State& state, Values& inputs, Values& gains) {
     const Steps pipeline(call.problem, state.work);
-    typename Steps::Parameter weights;
-    pipeline.load_weights(0, parameter_channels(pipeline, state.work), weights);
-    pipeline.unpack_gains(weights, gains);
+    pipeline.find_gains(0, parameter_channels(pipeline, state.work), nullptr, gains);
     norm_input(call, context, state, inputs);
     if (pipeline.uses(kLayerNorm))
       pipeline.center(inputs, pipeline.group().mean(state.input_sum[0]));

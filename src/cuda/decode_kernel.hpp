@@ -15,8 +15,7 @@ struct DecodeKernel {
   using Call = Parameters<Path, kDecodeMaxPairs>;
   static constexpr int kHeads = kDecodeHeads;
   static constexpr uint32_t kMaxThreads = kDecodeThreads;
-  // With tables per head, it also serves large calls.
-  static constexpr uint32_t kMinBlocks = Path::allows(kTablesPerHead) ? 3 : 1;
+  static constexpr uint32_t kMinBlocks = Path::allows(kTablesPerHead) ? 2 : 1;  // for large calls
 
   using Steps = Pipeline<T, kWidth, Path>;
   static constexpr int kWeightHeads = Path::allows(kWeightPerHead) ? kHeads : 1;
@@ -26,7 +25,7 @@ struct DecodeKernel {
     OwnRotations<T, kWidth, kHeads, Path> rotations;
     typename Steps::Parameter weights[kWeightHeads];
     typename Steps::Parameter biases[kWeightHeads];
-    typename Steps::PendingScale scales[core::kOutputCount][kHeads];
+    typename Steps::ScaleParameter scales[core::kOutputCount][kHeads];
   };
 
   template <class Block>
@@ -34,13 +33,14 @@ struct DecodeKernel {
     block.each_thread(
         [&](const ThreadContext& context, State& state) { start(call, block, context, state); });
     if (Path::uses(call.problem, kNorm)) {
-      sum_norm_groups<T, kWidth, kHeads>(call, block, Visit<Path>(call.problem, call.tiling),
-                                         [](const ThreadContext&, const State& state, int head) {
-                                           return state.rotations.of_head(head);
-                                         });
+      sum_norm_groups<T, kWidth, kHeads, true>(
+          call, block, Visit<Path>(call.problem, call.tiling),
+          [](const ThreadContext&, const State& state, int head) {
+            return state.rotations.of_head(head);
+          });
     }
     block.each_thread([&](const ThreadContext& context, State& state) {
-      finish(call, context, state);
+      if (state.work.heads > 0) finish(call, context, state);
       check_cu_seqlens<Path>(call, context);
     });
   }
@@ -49,7 +49,8 @@ struct DecodeKernel {
   using Action = core::TokenAction;
 
   ROPEKIT_INLINE static core::Token token_of(const Call& call, const ThreadContext& context) {
-    if (!Path::allows(kTablesPerHead)) return {context.block.z, context.block.x};
+    if (!Path::allows(kTablesPerHead))
+      return {Path::allows(kOuterTokens) ? context.block.z : 0, context.block.x};
     return call.problem.tokens.at(call.tiling.row_blocks_along_x.quotient(context.block.x));
   }
 
@@ -92,7 +93,7 @@ struct DecodeKernel {
     if (pipeline.normalizes()) {
       ROPEKIT_UNROLL
       for (int head = 0; head < kWeightHeads; ++head)
-        pipeline.load_weights(present(head), pipeline.parameter_channels(), state.weights[head]);
+        pipeline.load_weights(present(head), state.weights[head]);
       ROPEKIT_UNROLL
       for (int head = 0; head < kWeightHeads; ++head)
         pipeline.load_biases(present(head), state.biases[head]);
@@ -121,19 +122,19 @@ struct DecodeKernel {
     const auto for_heads = [&](const auto& body) {
       ROPEKIT_UNROLL
       for (int head = 0; head < kHeads; ++head) {
-        if (head < work.heads) body(head);
+        if (head == 0 || head < work.heads) body(head);
       }
     };
 
     typename Steps::Values values[kHeads];
-    const bool changes = pipeline.changes(action) && work.heads > 0;
-    if (changes) {
+    ROPEKIT_UNROLL
+    for (int head = 0; head < kHeads; ++head) state.data[head].unpack(values[head]);
+    if (pipeline.changes(action)) {
       transform(pipeline, state, values);
       ROPEKIT_UNROLL
       for (int head = 0; head < kHeads; ++head) state.data[head] = Steps::Data::pack(values[head]);
     }
-    if (pipeline.has(core::kResult) && !pipeline.converts(core::kResult) &&
-        (changes || !pipeline.in_place())) {
+    if (pipeline.has(core::kResult) && !pipeline.converts(core::kResult)) {
       for_heads([&](int head) {
         pipeline.store(core::kResult, state.result, head, action, state.data[head]);
       });
@@ -146,12 +147,11 @@ struct DecodeKernel {
     }
 
     if (pipeline.uses(kConvertsResult | kConvertsCache)) {
-      if (!changes) for_heads([&](int head) { state.data[head].unpack(values[head]); });
       const auto convert = [&](core::OutputIndex index, core::Token at, bool is_wanted) {
         if (!pipeline.has(index) || !pipeline.converts(index)) return;
         for_heads([&](int head) {
           pipeline.convert_and_store(index, at, head, action, is_wanted, values[head],
-                                     state.scales[index][head], call.faults);
+                                     &state.scales[index][head], call.faults);
         });
       };
       convert(core::kResult, token, true);
@@ -163,22 +163,18 @@ struct DecodeKernel {
 
   ROPEKIT_INLINE static void transform(const Steps& pipeline, const State& state,
                                        typename Steps::Values (&values)[kHeads]) {
-    typename Steps::Values gains[kWeightHeads];
-    if (pipeline.normalizes()) {
+    const auto normalize = [&] {
+      typename Steps::Values gains;
       ROPEKIT_UNROLL
-      for (int head = 0; head < kWeightHeads; ++head)
-        pipeline.unpack_gains(state.weights[head], gains[head]);
-    }
-    ROPEKIT_UNROLL
-    for (int head = 0; head < kHeads; ++head) {
-      const int own = kWeightHeads > 1 ? head : 0;
-      const auto normalize = [&](auto& x) {
-        pipeline.normalize(
-            x, state.stats(pipeline, head),
-            gains[own], [&]() -> const auto& { return state.biases[own]; });
-      };
-      pipeline.transform(state.data[head], normalize, state.rotations.of_head(head), values[head]);
-    }
+      for (int head = 0; head < kHeads; ++head) {
+        const int own = head < kWeightHeads ? head : 0;
+        if (head == own) pipeline.find_gains(head, {}, &state.weights[own], gains);
+        pipeline.normalize(head, state.stats(pipeline, head), gains, &state.biases[own],
+                           values[head]);
+      }
+    };
+    pipeline.transform(
+        normalize, [&](int head) { return state.rotations.of_head(head); }, values);
   }
 };
 

@@ -9,13 +9,14 @@
 
 namespace ropekit::gpu {
 
-inline constexpr core::Features kSimpleLookup = kPositions | kAdjointTables;
+inline constexpr core::Features kSimpleLookup = kPositions | kTables | kAdjointTables;
 inline constexpr core::Features kAnyLookup =
     kSimpleLookup | kOffsets | kAxes | kMaxLength | kCuSeqlens;
 inline constexpr core::Features kAnyStore = kStore | kConvertsCache;
 inline constexpr core::Features kModelRounding = kEager | kRoundBeforeWeight | kRoundBetween;
 inline constexpr core::Features kRmsNorm = kNorm | kRowSums | kFloat32Parameters | kWeightPerHead;
-inline constexpr core::Features kOtherNorms = kLayerNorm | kBias | kNormAfter | kNoWeight;
+inline constexpr core::Features kOtherNorms =
+    kLayerNorm | kBias | kNormAfter | kPartialNorm | kNoWeight;
 inline constexpr core::Features kQuantization = kConvertsResult | kScaleTensors;
 inline constexpr core::Features kAnyStage = kRmsNorm | kOtherNorms | kRoundBeforeWeight |
                                             kRoundBetween | kSteps | kAnyStore | kQuantization;
@@ -49,21 +50,58 @@ struct Family {
   static constexpr core::Features kRequired = kItsRequired;
 };
 
+// In a decode step even a test that fails costs time, so each form that models use has its own.
 struct PlainDecode : Family<Schedule::decode, kNarrow16 | kWide32, kSimpleLookup | kEager> {
   static constexpr const char* kName = "PlainDecode";
 };
-struct FusedDecode
-    : Family<Schedule::decode, kNarrow16 | kWide32, kSimpleLookup | kAnyStore | kNorm> {
-  static constexpr const char* kName = "FusedDecode";
+struct StoreDecode
+    : Family<Schedule::decode, kNarrow16 | kWide32, kSimpleLookup | kAnyStore, kStore> {
+  static constexpr const char* kName = "StoreDecode";
 };
-struct SegmentedDecode : Family<Schedule::decode, kNarrow16 | kWide32,
-                                kSimpleLookup | kOffsets | kAxes | kAnyStore | kNorm |
-                                    kFloat32Parameters | kSegments | kRowSums | kModelRounding> {
-  static constexpr const char* kName = "SegmentedDecode";
+struct NormDecode
+    : Family<Schedule::decode, kNarrow16 | kWide32, kSimpleLookup | kAnyStore, kNorm> {
+  static constexpr const char* kName = "NormDecode";
+};
+struct LookupDecode : Family<Schedule::decode, kNarrow16,
+                             kSimpleLookup | kOuterTokens | kOffsets | kAnyStore | kNorm |
+                                 kFloat32Parameters | kModelRounding> {
+  static constexpr const char* kName = "LookupDecode";
+};
+struct AxesDecode : Family<Schedule::decode, kNarrow16, kPositions | kAnyStore | kNorm, kAxes> {
+  static constexpr const char* kName = "AxesDecode";
+};
+struct SegmentDecode
+    : Family<Schedule::decode, kNarrow16, kSimpleLookup | kAnyStore | kNorm, kSegments> {
+  static constexpr const char* kName = "SegmentDecode";
+};
+struct LayerNormDecode
+    : Family<Schedule::decode, kNarrow16, kPositions | kAnyStore | kBias, kNorm | kLayerNorm> {
+  static constexpr const char* kName = "LayerNormDecode";
+};
+struct WeightPerHeadDecode : Family<Schedule::decode, kNarrow16, kPositions | kAnyStore | kRowSums,
+                                    kNorm | kWeightPerHead> {
+  static constexpr const char* kName = "WeightPerHeadDecode";
+};
+struct NormAfterDecode
+    : Family<Schedule::decode, kNarrow16, kPositions | kAnyStore | kNoWeight, kNorm | kNormAfter> {
+  static constexpr const char* kName = "NormAfterDecode";
+};
+struct LatentDecode : Family<Schedule::decode, kNarrow16, kPositions | kAnyStore,
+                             kNorm | kPartialNorm | kSegments | kRowSums> {
+  static constexpr const char* kName = "LatentDecode";
+};
+struct QuantizedDecode : Family<Schedule::decode, kNarrow16,
+                                kPositions | kAnyStore | kNorm | kScaleTensors, kConvertsResult> {
+  static constexpr const char* kName = "QuantizedDecode";
+};
+struct CombinedDecode : Family<Schedule::decode, kNarrow16 | kWide32,
+                               kSimpleLookup | kOuterTokens | kOffsets | kAxes | kAnyStore | kNorm |
+                                   kFloat32Parameters | kSegments | kRowSums | kModelRounding> {
+  static constexpr const char* kName = "CombinedDecode";
 };
 struct ExtendedDecode : Family<Schedule::decode, kNarrow16,
-                               kAnyLookup | kAnyStore | kRmsNorm | kOtherNorms | kSegments |
-                                   kModelRounding | kQuantization> {
+                               kAnyLookup | kOuterTokens | kAnyStore | kRmsNorm | kOtherNorms |
+                                   kSegments | kModelRounding | kQuantization> {
   static constexpr const char* kName = "ExtendedDecode";
 };
 struct TablesPerHead : Family<Schedule::decode, kNarrow16,

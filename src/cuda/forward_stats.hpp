@@ -25,7 +25,9 @@ struct ForwardState {
 };
 
 // rotations_of(context, state, head) gives that head's rotation_of, for a norm that follows them.
-template <class T, int kWidth, int kHeads, class Path, class Call, class Block, class RotationsOf>
+// With kIsZeroFilled, absent heads hold zeros and need no branch.
+template <class T, int kWidth, int kHeads, bool kIsZeroFilled, class Path, class Call, class Block,
+          class RotationsOf>
 ROPEKIT_INLINE void sum_norm_groups(const Call& call, Block& block, const Visit<Path>& visit,
                                     const RotationsOf& rotations_of) {
   using Steps = Pipeline<T, kWidth, Path>;
@@ -34,12 +36,17 @@ ROPEKIT_INLINE void sum_norm_groups(const Call& call, Block& block, const Visit<
       const Steps pipeline(call.problem, state.work);
       ROPEKIT_UNROLL
       for (int head = 0; head < kHeads; ++head) {
+        const bool counts =
+            head < state.work.heads && (!Path::allows(kPartialNorm) || pipeline.normalizes());
         typename Steps::Real sum = 0;
-        if (head < state.work.heads && (!Path::allows(kSegments) || pipeline.normalizes())) {
+        if (kIsZeroFilled || counts) {
           typename Steps::Values values;
-          pipeline.norm_input(state.data[head], rotations_of(context, state, head), values);
+          state.data[head].unpack(values);
+          pipeline.to_norm_input(rotations_of(context, state, head), values);
           sum = term(pipeline, values, state, head);
         }
+        if (kIsZeroFilled && Path::allows(kLayerNorm | kNormAfter | kPartialNorm) && !counts)
+          sum = 0;
         select(state)[head] = visit.starts_pass() ? sum : select(state)[head] + sum;
       }
     });

@@ -27,8 +27,9 @@ void for_each_path(const Body& body) {
           body(core::FastPath<kMay | kInterleaved, kMust | kInterleaved>{});
         };
     if constexpr ((kRequired & kTables) == 0)
-      with_pairings(core::FastPath<(kAllowed & ~kOnlyWithTables) | kRequired, kRequired>{});
-    if constexpr ((kRequired & kShift) == 0)
+      with_pairings(
+          core::FastPath<(kAllowed & ~(kTables | kOnlyWithTables)) | kRequired, kRequired>{});
+    if constexpr ((kAllowed & kTables) != 0)
       with_pairings(core::FastPath<(kAllowed & ~kOnlyWithoutTables) | kRequired | kTables,
                                    kRequired | kTables>{});
   }
@@ -38,8 +39,7 @@ template <class TheFamily, class Queue>
 bool try_launch(const core::Job& job, const Plan& plan, const core::NormBackward* backward,
                 Queue& queue) {
   bool launched = false;
-  if ((plan.features & ~(TheFamily::kAllowed | kInterleaved | kTables | kWideResults)) != 0)
-    return false;
+  if ((plan.features & ~(TheFamily::kAllowed | kInterleaved | kWideResults)) != 0) return false;
   const auto launch = [&]<class T, int kWidth>(T, std::integral_constant<int, kWidth>) {
     if constexpr ((TheFamily::kShapes & shape_of(sizeof(T), kWidth)) != 0) {
       if (plan.width != kWidth) return;

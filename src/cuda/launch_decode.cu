@@ -2,5 +2,8 @@
 #include "cuda/queue.cuh"
 
 ROPEKIT_INSTANTIATE(PlainDecode, ropekit::gpu::Queue);
-ROPEKIT_INSTANTIATE(FusedDecode, ropekit::gpu::Queue);
-ROPEKIT_INSTANTIATE(SegmentedDecode, ropekit::gpu::Queue);
+ROPEKIT_INSTANTIATE(StoreDecode, ropekit::gpu::Queue);
+ROPEKIT_INSTANTIATE(NormDecode, ropekit::gpu::Queue);
+ROPEKIT_INSTANTIATE(LookupDecode, ropekit::gpu::Queue);
+ROPEKIT_INSTANTIATE(AxesDecode, ropekit::gpu::Queue);
+ROPEKIT_INSTANTIATE(SegmentDecode, ropekit::gpu::Queue);

@@ -20,8 +20,8 @@ class Pipeline {
   using Values = Real[2 * kWidth];
   using Stats = core::NormStats<Real>;
   using Parameter =
-      PendingFragment<T, kWidth, Path::allows(kFloat32Parameters), Path::allows(kRareTensors)>;
-  using PendingScale = PendingFragment<T, 1, true, Path::allows(kRareTensors)>;
+      ParameterFragment<T, kWidth, Path::allows(kFloat32Parameters), Path::allows(kRareTensors)>;
+  using ScaleParameter = ParameterFragment<T, 1, true, Path::allows(kRareTensors)>;
 
   ROPEKIT_INLINE Pipeline(const ProblemFor<Path>& problem, const ThreadWork& work)
       : problem_(problem), work_(work), operand_(problem.operands[work.operand]) {}
@@ -36,7 +36,7 @@ class Pipeline {
     return Address::in(operand_.in, token, work_.first_head, work_.in);
   }
   [[nodiscard]] ROPEKIT_INLINE Data load(const Address& input, uint32_t head) const {
-    return input.moved(int64_t{head} * operand_.in.head).load();
+    return input.ahead(operand_.in, head).load();
   }
   // For an output that has the data's type.
   [[nodiscard]] ROPEKIT_INLINE Address output(core::OutputIndex index, core::Token token) const {
@@ -45,18 +45,11 @@ class Pipeline {
 
   // ---- The norm ----
 
-  [[nodiscard]] ROPEKIT_INLINE bool normalizes() const {
-    if (!uses(kNorm)) return false;
-    const core::NormOver over = operand_.norm.over;
-    return over != core::NormOver::nothing &&
-           !(Path::allows(kSegments) && over == core::NormOver::unrotated && work_.rotates);
-  }
+  [[nodiscard]] ROPEKIT_INLINE bool normalizes() const { return work_.normalizes; }
 
   // With kNormAfter, the norm sees the rotated values.
   template <class RotationOf>
-  ROPEKIT_INLINE void norm_input(const Data& data, const RotationOf& rotation_of,
-                                 Values& values) const {
-    data.unpack(values);
+  ROPEKIT_INLINE void to_norm_input(const RotationOf& rotation_of, Values& values) const {
     if (!uses(kNormAfter)) return;
     if (work_.rotates) rotate(values, rotation_of);
     if (uses(kRoundBetween) && normalizes()) round(values);
@@ -84,7 +77,7 @@ class Pipeline {
 
   // `channels` are those where the norm's input lies.
   [[nodiscard]] ROPEKIT_INLINE Channels parameter_channels(Channels channels) const {
-    if (!Path::allows(kSegments) || operand_.norm.over != core::NormOver::unrotated)
+    if (!Path::allows(kPartialNorm) || operand_.norm.over != core::NormOver::unrotated)
       return channels;
     const uint32_t first = operand_.unrotated_index(channels.first);
     return {first, operand_.unrotated_index(channels.first + channels.gap) - first,
@@ -94,27 +87,37 @@ class Pipeline {
     return parameter_channels(uses(kNormAfter) ? work_.out : work_.in);
   }
 
-  ROPEKIT_INLINE void load_weights(uint32_t head, Channels channels, Parameter& weights) const {
-    if (has_weight()) load_parameter(operand_.norm.weight, head, channels, weights);
+  // Early loads, which the two functions after these take as `loaded`. Given null, those read
+  // memory.
+  ROPEKIT_INLINE void load_weights(uint32_t head, Parameter& weights) const {
+    if (has_weight())
+      weights.load(operand_.norm.weight, offset_of(operand_.norm.weight, head),
+                   parameter_channels());
   }
   ROPEKIT_INLINE void load_biases(uint32_t head, Parameter& biases) const {
-    if (has_bias()) load_parameter(operand_.norm.bias, head, parameter_channels(), biases);
+    if (has_bias())
+      biases.load(operand_.norm.bias, offset_of(operand_.norm.bias, head), parameter_channels());
   }
 
-  ROPEKIT_INLINE void unpack_gains(const Parameter& weights, Values& gains) const {
-    has_weight() ? weights.unpack(operand_.norm.weight.dtype, gains) : fill(gains, 1);
+  template <class Loaded>
+  ROPEKIT_INLINE void find_gains(uint32_t head, Channels channels, Loaded loaded,
+                                 Values& gains) const {
+    has_weight() ? get<Parameter>(operand_.norm.weight, offset_of(operand_.norm.weight, head),
+                                  channels, loaded, gains)
+                 : fill(gains, 1);
     ROPEKIT_UNROLL
     for (Real& gain : gains) gain = operand_.norm.template gain<Real>(gain);
   }
 
-  // biases_of() gives the head's loaded biases.
-  template <class BiasesOf>
-  ROPEKIT_INLINE void normalize(Values& values, Stats stats, const Values& gains,
-                                const BiasesOf& biases_of) const {
-    const auto unpack_biases = [&](Values& biases) {
-      has_bias() ? biases_of().unpack(operand_.norm.bias.dtype, biases) : fill(biases, 0);
+  template <class Loaded>
+  ROPEKIT_INLINE void normalize(uint32_t head, Stats stats, const Values& gains,
+                                Loaded loaded_biases, Values& values) const {
+    const auto find_biases = [&](Values& biases) {
+      has_bias() ? get<Parameter>(operand_.norm.bias, offset_of(operand_.norm.bias, head),
+                                  parameter_channels(), loaded_biases, biases)
+                 : fill(biases, 0);
     };
-    core::apply_norm<Path>(problem_, values, stats, gains, unpack_biases, device::RoundTo<T>{});
+    core::apply_norm<Path>(problem_, values, stats, gains, find_biases, device::RoundTo<T>{});
   }
 
   // ---- The rotation ----
@@ -134,14 +137,20 @@ class Pipeline {
     return action == core::TokenAction::rotate && (work_.rotates || normalizes());
   }
 
-  // From the loaded data to the values of the outputs. normalize(values) is called if there is a
-  // norm.
-  template <class Normalize, class RotationOf>
-  ROPEKIT_INLINE void transform(const Data& data, const Normalize& normalize,
-                                const RotationOf& rotation_of, Values& values) const {
-    norm_input(data, rotation_of, values);
-    if (normalizes()) normalize(values);
-    if (work_.rotates && !uses(kNormAfter)) rotate(values, rotation_of);
+  // From the unpacked data to the values of the outputs, for heads that change. They take each step
+  // together, so that it costs one branch. normalize() is to call the member above for each of
+  // them, and rotations_of(head) gives a rotation_of.
+  template <int kHeads, class Normalize, class RotationsOf>
+  ROPEKIT_INLINE void transform(const Normalize& normalize, const RotationsOf& rotations_of,
+                                Values (&values)[kHeads]) const {
+    // Without segments, a head that changes has all the steps.
+    const bool rotates = !Path::allows(kSegments) || work_.rotates;
+    ROPEKIT_UNROLL
+    for (int head = 0; head < kHeads; ++head) to_norm_input(rotations_of(head), values[head]);
+    if (Path::allows(kPartialNorm) ? normalizes() : uses(kNorm)) normalize();
+    if (!rotates || uses(kNormAfter)) return;
+    ROPEKIT_UNROLL
+    for (int head = 0; head < kHeads; ++head) rotate(values[head], rotations_of(head));
   }
 
   // ---- The outputs ----
@@ -160,31 +169,32 @@ class Pipeline {
   ROPEKIT_INLINE void store(core::OutputIndex index, Address output, uint32_t head,
                             core::TokenAction action, const Data& data) const {
     const auto& rows = operand_.outputs[index].rows;
-    if (action != core::TokenAction::rotate) {
-      const Address from = Address::in(output.first, rows.template channel_stride<T>(), work_.in);
-      const Address to = Address::in(output.first, rows.template channel_stride<T>(), work_.out);
-      output = {output.first + (from.first - to.first), from.gap, from.has_second};
+    constexpr bool kMayMove = Path::allows(kReadsInterleaved) && !Path::needs(kReadsInterleaved);
+    if (kMayMove && action != core::TokenAction::rotate) {
+      char* head_start = output.first - work_.out.first * rows.template channel_stride<T>();
+      output = Address::in(head_start, rows.template channel_stride<T>(), work_.in);
     }
-    output.moved(int64_t{head} * rows.head).store(data);
+    output.ahead(rows, head).store(data);
   }
 
   ROPEKIT_INLINE void load_scale(core::OutputIndex index, uint32_t head,
-                                 PendingScale& scale) const {
+                                 ScaleParameter& scale) const {
     const core::SharedValues& scales = operand_.outputs[index].scales;
     if (!uses(kScaleTensors) || scales.data == nullptr) return;
-    scale.load(scales.data + (work_.first_head + head) * scales.head, scales.dtype, 0,
-               {0, 0, false});
+    scale.load(scales, (work_.first_head + head) * scales.head, {0, 0, false});
   }
 
   // Stores values / scale in the output's own type, if `is_wanted`. A bad scale stores nothing.
+  template <class Loaded>
   ROPEKIT_INLINE void convert_and_store(core::OutputIndex index, core::Token token, uint32_t head,
                                         core::TokenAction action, bool is_wanted,
-                                        const Values& values, const PendingScale& pending,
+                                        const Values& values, Loaded loaded_scale,
                                         FaultRecord* faults) const {
     const auto& output = operand_.outputs[index];
     Real scale[2] = {static_cast<Real>(output.scale)};
     if (uses(kScaleTensors) && output.scales.data != nullptr)
-      pending.unpack(output.scales.dtype, scale);
+      get<ScaleParameter>(output.scales, (work_.first_head + head) * output.scales.head,
+                          {0, 0, false}, loaded_scale, scale);
     const bool is_valid = !Path::allows(kScaleTensors) || device::Scale<Real>::is_valid(scale[0]);
     if (is_wanted && is_valid) {
       Values quotients;
@@ -239,11 +249,19 @@ class Pipeline {
                                              : core::input_pairing<Path>(problem_);
   }
 
-  ROPEKIT_INLINE void load_parameter(const core::SharedValues& values, uint32_t head,
-                                     Channels channels, Parameter& parameter) const {
-    const int64_t offset =
-        Path::allows(kWeightPerHead) ? (work_.first_head + head) * values.head : 0;
-    parameter.load(values.data + offset, values.dtype, values.channel, channels);
+  [[nodiscard]] ROPEKIT_INLINE int64_t offset_of(const core::SharedValues& values,
+                                                 uint32_t head) const {
+    return Path::allows(kWeightPerHead) ? (work_.first_head + head) * values.head : 0;
+  }
+
+  template <class Fragment, class Loaded, class Array>
+  ROPEKIT_INLINE static void get(const core::SharedValues& from, int64_t offset, Channels channels,
+                                 Loaded loaded, Array& values) {
+    if constexpr (std::is_null_pointer_v<Loaded>) {
+      Fragment::read(from, offset, channels, values);
+    } else {
+      loaded->unpack(from, values);
+    }
   }
 
   const ProblemFor<Path>& problem_;

@@ -270,6 +270,7 @@ std::optional<Plan> plan_decode(const core::Problem& problem, const DeviceTraits
   Dim3& grid = plan.shape.grid;
   grid.x = any_size ? problem.tokens.count : problem.tokens.inner.divisor;
   grid.z = any_size ? 1 : problem.tokens.inner.quotient(problem.tokens.count);
+  plan.features |= grid.z > 1 ? kOuterTokens : 0;
   const bool fits = any_size ? move_rows_along_x(plan) : std::max(grid.y, grid.z) <= kMaxGridRows;
   return fits ? std::optional(plan) : std::nullopt;
 }

@@ -32,8 +32,10 @@ const char* schedule_rotation(const core::Job& job, const DeviceTraits& device, 
   if (!has_work(job.problem)) return nullptr;
   if (const std::optional<Plan> plan = plan_decode(job.problem, device)) {
     const char* family =
-        launch_first_of<PlainDecode, FusedDecode, SegmentedDecode, ExtendedDecode, TablesPerHead>(
-            job, *plan, nullptr, queue);
+        launch_first_of<PlainDecode, StoreDecode, NormDecode, LookupDecode, AxesDecode,
+                        SegmentDecode, LayerNormDecode, WeightPerHeadDecode, NormAfterDecode,
+                        LatentDecode, QuantizedDecode, CombinedDecode, ExtendedDecode,
+                        TablesPerHead>(job, *plan, nullptr, queue);
     if (family != nullptr) return family;
   }
   const Plan plan = plan_throughput(job.problem, device);

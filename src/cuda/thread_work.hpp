@@ -34,6 +34,7 @@ struct ThreadWork {
   uint32_t segment;   // in its heads
   uint32_t fragment;  // in the window, if it rotates
   bool rotates;
+  bool normalizes;
   Channels in;
   Channels out;  // differs for interleaved_to_half
 };
@@ -107,6 +108,12 @@ ROPEKIT_INLINE ThreadWork find_work(const Problem& problem, const Tiling& tiling
     work.in = work.out = {first, operand.unrotated_channel(second) - first,
                           second < operand.visited_unrotated()};
     has_data &= among.first < operand.visited_unrotated();
+  }
+  work.normalizes = Path::uses(problem, kNorm) && !in_v;
+  if constexpr (Path::allows(kPartialNorm)) {
+    const core::NormOver over = operand.norm.over;
+    work.normalizes =
+        over != core::NormOver::nothing && !(over == core::NormOver::unrotated && work.rotates);
   }
   work.first_head = row * heads_per_thread;
   work.heads = has_data ? core::min(static_cast<int32_t>(operand.heads - work.first_head),

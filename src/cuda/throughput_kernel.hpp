@@ -13,8 +13,10 @@ template <class T, int kWidth, class Path>
 struct ThroughputKernel {
   using Call = Parameters<Path>;
   static constexpr int kHeads = max_heads_per_thread(sizeof(T) * kWidth);
-  static constexpr uint32_t kMaxThreads = kThroughputThreads;
-  static constexpr uint32_t kMinBlocks = Path::allows(kSteps) ? 2 : kThroughputBlocks;
+  // These give a thread 72 registers, the kernels with every norm 80, and the general ones 112.
+  static constexpr bool kIsExtended = Path::allows(kLayerNorm) && !Path::allows(kSteps);
+  static constexpr uint32_t kMaxThreads = kIsExtended ? 384 : kThroughputThreads;
+  static constexpr uint32_t kMinBlocks = Path::allows(kLayerNorm) ? 2 : kThroughputBlocks;
 
   using State = ForwardState<T, kWidth, kHeads>;
 
@@ -33,11 +35,11 @@ struct ThroughputKernel {
       });
       block.sync();
       if (Path::uses(call.problem, kNorm)) {
-        sum_norm_groups<T, kWidth, kHeads>(call, block, visit,
-                                           [&](const ThreadContext& context, const State&, int) {
-                                             Rotations::forget();
-                                             return Rotations(call, context);
-                                           });
+        sum_norm_groups<T, kWidth, kHeads, false>(
+            call, block, visit, [&](const ThreadContext& context, const State&, int) {
+              Rotations::forget();
+              return Rotations(call, context);
+            });
       }
       block.each_thread([&](const ThreadContext& context, State& state) {
         if (!visit.does(visit.kWrite)) return;
@@ -126,22 +128,20 @@ struct ThroughputKernel {
     ROPEKIT_UNROLL
     for (int head = 0; head < kHeads; ++head) {
       if (head >= state.work.heads) break;
-      typename Steps::Values values;
+      typename Steps::Values values[1];
+      // Even if they are not needed: a value that is set on only some paths holds its register from
+      // the start of the kernel.
+      state.data[head].unpack(values[0]);
       const bool changes = pipeline.changes(action);
       if (changes) {
         Rotations::forget();
-        pipeline.transform(
-            state.data[head], [&](auto& x) { normalize(pipeline, state, head, x); }, rotations,
-            values);
-        state.data[head] = Steps::Data::pack(values);
-      } else if (pipeline.uses(kConvertsResult | kConvertsCache)) {
-        state.data[head].unpack(values);
+        pipeline.transform([&] { normalize(pipeline, state, head, values[0]); },
+                           [&](int) { return rotations; }, values);
+        state.data[head] = Steps::Data::pack(values[0]);
       }
 
       const auto convert = [&](core::OutputIndex index, core::Token token, bool is_wanted) {
-        typename Steps::PendingScale scale;
-        pipeline.load_scale(index, head, scale);
-        pipeline.convert_and_store(index, token, head, action, is_wanted, values, scale,
+        pipeline.convert_and_store(index, token, head, action, is_wanted, values[0], nullptr,
                                    call.faults);
       };
       if (pipeline.has(core::kResult)) {
@@ -167,15 +167,9 @@ struct ThroughputKernel {
   // The parameters stay in the L1 cache, so they are loaded only now.
   ROPEKIT_INLINE static void normalize(const Steps& pipeline, const State& state, int head,
                                        typename Steps::Values& values) {
-    typename Steps::Parameter parameter;
     typename Steps::Values gains;
-    pipeline.load_weights(head, pipeline.parameter_channels(), parameter);
-    pipeline.unpack_gains(parameter, gains);
-    pipeline.normalize(
-        values, state.stats(pipeline, head), gains, [&]() -> const auto& {
-          pipeline.load_biases(head, parameter);
-          return parameter;
-        });
+    pipeline.find_gains(head, pipeline.parameter_channels(), nullptr, gains);
+    pipeline.normalize(head, state.stats(pipeline, head), gains, nullptr, values);
   }
 };
 

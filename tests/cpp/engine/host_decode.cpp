@@ -2,5 +2,8 @@
 #include "engine/host_runner.hpp"
 
 ROPEKIT_INSTANTIATE(PlainDecode, ropekit::test::HostQueue);
-ROPEKIT_INSTANTIATE(FusedDecode, ropekit::test::HostQueue);
-ROPEKIT_INSTANTIATE(SegmentedDecode, ropekit::test::HostQueue);
+ROPEKIT_INSTANTIATE(StoreDecode, ropekit::test::HostQueue);
+ROPEKIT_INSTANTIATE(NormDecode, ropekit::test::HostQueue);
+ROPEKIT_INSTANTIATE(LookupDecode, ropekit::test::HostQueue);
+ROPEKIT_INSTANTIATE(AxesDecode, ropekit::test::HostQueue);
+ROPEKIT_INSTANTIATE(SegmentDecode, ropekit::test::HostQueue);

@@ -54,12 +54,21 @@ TEST(RandomCalls, LargeOnesAreRightOrRefusedOnTheCpu) {
 
 TEST(RandomCalls, SmallOnesAreRightOrRefusedOnTheHostRunner) {
   PlanCounts counts;
-  const int64_t done = run_cases(*host_runner_backend(&counts), Size::small, 4000);
-  if (done < 4000) return;
+  const int64_t done = run_cases(*host_runner_backend(&counts), Size::small, 8000);
+  if (done < 8000) return;
   for (const char* plan : {"PlainDecode",
-                           "FusedDecode",
-                           "SegmentedDecode with segments",
-                           "SegmentedDecode with row sums",
+                           "StoreDecode",
+                           "NormDecode",
+                           "LookupDecode",
+                           "AxesDecode",
+                           "SegmentDecode",
+                           "LayerNormDecode",
+                           "WeightPerHeadDecode",
+                           "NormAfterDecode",
+                           "LatentDecode",
+                           "QuantizedDecode",
+                           "CombinedDecode with segments",
+                           "CombinedDecode with row sums",
                            "ExtendedDecode with segments",
                            "ExtendedDecode with row sums",
                            "TablesPerHead",
@@ -77,7 +86,7 @@ TEST(RandomCalls, SmallOnesAreRightOrRefusedOnTheHostRunner) {
                            "GeneralBackward with segments",
                            "GeneralBackward with steps",
                            "GeneralBackward with own rotations"}) {
-    EXPECT_GE(counts[plan], done / 200) << "too few cases reach the plan: " << plan;
+    EXPECT_GE(counts[plan], 20) << "too few cases reach the plan: " << plan;
   }
 }
 

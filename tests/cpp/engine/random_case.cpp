@@ -18,7 +18,6 @@ class Generator : StageDrawer {
                        : draw < 96 ? Entry::shift
                                    : Entry::tables;
     const bool on_tokens = is(Entry::rotate) || is(Entry::norm_backward);
-    const bool has_rope = !on_tokens || random_.percent(45);
     is_usual_ = !is(Entry::tables) && random_.percent(45);
     dtype_ =
         is_usual_
@@ -27,6 +26,10 @@ class Generator : StageDrawer {
     if (is(Entry::shift) && random_.percent(35))
       dtype_ = random_.pick({ROPEKIT_FLOAT8_E4M3, ROPEKIT_FLOAT8_E5M2});
     is_simple_ = is_usual_ && random_.percent(50);
+    if (is_simple_ && is(Entry::rotate) && random_.percent(45))
+      form_ = static_cast<Form>(random_.between(1, static_cast<int>(Form::quantized)));
+    const bool has_rope = !on_tokens || form_ != Form::none || random_.percent(45);
+    if (form_ != Form::none) dtype_ = random_.pick({ROPEKIT_BFLOAT16, ROPEKIT_FLOAT16});
     const int64_t grain_bytes = is_usual_ ? 16 : random_.pick({16, 16, 8, 1});
     grain_ = std::max<int64_t>(grain_bytes / bytes_of(dtype_), 1);
     call_.layout = on_tokens ? random_.pick({ROPEKIT_BSHD, ROPEKIT_SBHD, ROPEKIT_BHSD, ROPEKIT_THD,
@@ -112,7 +115,7 @@ class Generator : StageDrawer {
       if (is_usual_ && random_.percent(6)) return width * random_.pick({1, 3});
       return sometimes(chance) ? grains(1, random_.percent(8) ? 150 : 5) : 0;
     };
-    const int64_t before = margin(25);
+    const int64_t before = form_ == Form::latent ? 2 * width : margin(25);
     const int64_t after = margin(30) + width - window_.rotary_dim;
     const bool from_the_end = random_.percent(20);
     window_.rotary_offset = from_the_end ? -window_.rotary_dim - after : before;
@@ -142,7 +145,7 @@ class Generator : StageDrawer {
     if (!large && random_.percent(2)) {
       (dims_.packed() || random_.percent(50) ? length_ : batch_) = 0;
     }
-    if (is_usual_ && batch_ > 1 && random_.percent(50)) length_ = 1;
+    if (is_usual_ && batch_ > 1 && (form_ != Form::none || random_.percent(50))) length_ = 1;
     sequences_ = batch_;
   }
 
@@ -183,7 +186,7 @@ class Generator : StageDrawer {
       settings.scaling = pairs > 0 && random_.percent(30) ? &yarn : nullptr;
       test_.amplitude = settings.scaling != nullptr ? yarn.attention_factor : 1;
     }
-    if (pairs > 0 && sometimes(30)) {
+    if (pairs > 0 && (form_ == Form::axes || sometimes(30))) {
       const int64_t highest = random_.between(0, 3);
       test_.axes.resize(pairs);
       for (int32_t& axis : test_.axes) axis = static_cast<int32_t>(random_.between(0, highest));
@@ -292,7 +295,7 @@ class Generator : StageDrawer {
     };
     int64_t rows = length_;
     if (dims_.packed() && !is_simple_ && sometimes(55)) add_boundaries();
-    if (random_.percent(55)) {
+    if (form_ == Form::axes || random_.percent(55)) {
       const int32_t dtype = has_rope && unusually(25)
                                 ? random_.pick({ROPEKIT_FLOAT32, ROPEKIT_FLOAT64})
                                 : index_type();
@@ -335,14 +338,16 @@ class Generator : StageDrawer {
 
   void draw_call() {
     const bool forward = is(Entry::rotate);
-    const bool has_norm = !forward || window_.rotary_dim == 0 || random_.percent(38);
+    const bool has_norm =
+        !forward || window_.rotary_dim == 0 || random_.percent(form_ == Form::none ? 38 : 90);
     const bool has_store = forward && !(is_simple_ && has_tables_per_head_) && random_.percent(30);
     const bool has_k = has_store || random_.percent(75);
     const bool has_v = has_store && random_.percent(70);
     const bool fused = has_norm || has_store;
     const bool may_stay = window_.pairing != ROPEKIT_INTERLEAVED_TO_HALF;
-    const bool in_place = forward && may_stay && random_.percent(45);
-    const bool converts = forward && !in_place && !is_simple_ && random_.percent(25);
+    const bool in_place = forward && may_stay && form_ != Form::quantized && random_.percent(45);
+    const bool converts =
+        forward && !in_place && (form_ == Form::quantized || (!is_simple_ && random_.percent(25)));
 
     std::vector<HeadShape> parts{q_, k_, v_};
     parts.resize(has_v ? 3 : has_k ? 2 : 1);

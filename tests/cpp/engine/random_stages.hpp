@@ -32,20 +32,20 @@ class StageDrawer : protected TensorDrawer {
     ropekit_norm& norm = arguments_.norm;
     norm.eps = random_.pick({1e-6, 0.25});
     norm.weight_offset = random_.pick({0.0, 0.0, 1.0});
-    if (random_.percent(55))
+    if (form_ == Form::none && random_.percent(55))
       norm.over = random_.percent(50) ? ROPEKIT_OVER_HEADS : ROPEKIT_OVER_HEAD;
     const bool is_rms_before = is_simple_ || random_.percent(55);
     const auto maybe = [&](int chance) { return !is_rms_before && random_.percent(chance); };
-    const bool only_k = has_k && maybe(25);
+    const bool only_k = has_k && (form_ == Form::latent || maybe(25));
     const bool has_unrotated =
         (only_k || q_.size > window_.rotary_dim) && (!has_k || k_.size > window_.rotary_dim);
-    if (has_unrotated && maybe(50)) norm.over = ROPEKIT_OVER_UNROTATED;
-    if (maybe(45)) norm.kind = ROPEKIT_LAYER_NORM;
-    if (maybe(40)) norm.flags |= ROPEKIT_NORM_AFTER;
+    if (has_unrotated && (form_ == Form::latent || maybe(50))) norm.over = ROPEKIT_OVER_UNROTATED;
+    if (form_ == Form::layer_norm || maybe(45)) norm.kind = ROPEKIT_LAYER_NORM;
+    if (form_ == Form::norm_after || maybe(40)) norm.flags |= ROPEKIT_NORM_AFTER;
     if (random_.percent(arguments_.rope ? 3 : 20)) norm.flags |= ROPEKIT_NORM_ROUND_BEFORE_WEIGHT;
     if (random_.percent(arguments_.rope ? 3 : 30)) norm.flags |= ROPEKIT_NORM_ROUND_BETWEEN;
 
-    const bool usually_per_head = !is_simple_ && sometimes(45);
+    const bool usually_per_head = form_ == Form::weight_per_head || (!is_simple_ && sometimes(45));
     const auto add = [&](HeadShape heads, ropekit_tensor& weight, ropekit_tensor& bias,
                          uint64_t without_weight) {
       const int64_t size =
@@ -58,12 +58,13 @@ class StageDrawer : protected TensorDrawer {
                                     : Shape{heads.count, size};
       const auto draw = [&](double least, double most) {
         return filled(
-            maybe_expanded(place(random_.percent(70) ? dtype_ : type_beside_data(), shape)), least,
-            most);
+            maybe_expanded(place(
+                form_ != Form::none || random_.percent(70) ? dtype_ : type_beside_data(), shape)),
+            least, most);
       };
       if (has_weight) weight = draw(0.4 - norm.weight_offset, 1.6 - norm.weight_offset);
       if (!has_weight) norm.flags |= without_weight;
-      if (maybe(40)) bias = draw(-1, 1);
+      if (form_ == Form::layer_norm || maybe(40)) bias = draw(-1, 1);
     };
     if (!only_k) add(q_, norm.q_weight, norm.q_bias, ROPEKIT_NORM_Q_WITHOUT_WEIGHT);
     if (has_k) add(k_, norm.k_weight, norm.k_bias, ROPEKIT_NORM_K_WITHOUT_WEIGHT);
@@ -77,7 +78,7 @@ class StageDrawer : protected TensorDrawer {
 
   void draw_scale(double& number, ropekit_tensor& tensor, int64_t heads) {
     number = random_.pick({1.0, 1.0, 0.37, -2.0, 0.003, 3e-5, 300.0});
-    if (is_simple_ || !random_.percent(35)) return;
+    if ((is_simple_ && form_ != Form::quantized) || !random_.percent(35)) return;
     number = 1;
     const Shape shape = random_.percent(40)   ? Shape{1}
                         : random_.percent(70) ? Shape{heads}

@@ -7,6 +7,9 @@
 
 namespace ropekit::test {
 
+// The one option of a simple call that has a kernel of its own.
+enum class Form { none, axes, layer_norm, weight_per_head, norm_after, latent, quantized };
+
 class TensorDrawer {
  protected:
   TensorDrawer(uint64_t seed, ropekit_device device) : random_(seed), device_(device) {}
@@ -19,7 +22,9 @@ class TensorDrawer {
   // The draw for an option that only the general kernels have, and for one that some fast ones
   // have.
   bool unusually(int chance) { return !is_usual_ && random_.percent(chance); }
-  bool sometimes(int chance) { return random_.percent(is_usual_ ? chance / 2 : chance); }
+  bool sometimes(int chance) {
+    return form_ == Form::none && random_.percent(is_usual_ ? chance / 2 : chance);
+  }
 
   // Lengths, strides and addresses are multiples of one grain, so that wide accesses are common.
   // Now and then a single one is not, and that alone must narrow the accesses.
@@ -90,6 +95,7 @@ class TensorDrawer {
   int64_t grain_ = 1;
   bool is_usual_ = false;   // like the call of a real model
   bool is_simple_ = false;  // and with few options at once, as the leanest kernels need
+  Form form_ = Form::none;
 
  private:
   ropekit_device device_;
