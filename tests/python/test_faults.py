@@ -151,3 +151,12 @@ class TestOnAGpu:
         assert_right(kit.get(x), rotate_at(X, [0, 1, 2]))
         with pytest.raises(IndexError, match="position 99 "):
             ropekit.check()
+
+
+def test_preload_takes_any_device_that_exists(device):
+    ropekit.preload()
+    ropekit.preload(device)
+    with pytest.raises(ValueError, match="device must be"):
+        ropekit.preload("tpu")
+    with pytest.raises((ValueError, RuntimeError)):
+        ropekit.preload(999)

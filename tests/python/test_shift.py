@@ -1,5 +1,6 @@
 """Rope.shift."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 import reference
@@ -20,6 +21,23 @@ def test_only_the_window_of_the_given_slots_moves(kit, dtype, delta):
     deltas[slots[slots >= 0]] = np.broadcast_to(delta, 4)[slots >= 0]
     exact = passing(rotate_at(rows, deltas, rotary_dim=32), rows, ~np.isin(np.arange(12), slots))
     assert_right(kit.get(cache).reshape(rows.shape), exact)
+
+
+def test_delta_adds_to_every_axis(any_kit):
+    before, cache = noise((1, 3, 2, 16)), any_kit.put(noise((1, 3, 2, 16)))
+    ropekit.Rope.axial((4, 12)).shift(cache, any_kit.put([0, 1, 2]), any_kit.put([5, -3, 900]))
+    rates = np.concatenate([reference.frequencies(width) for width in (4, 12)])
+    tables = reference.cos_sin([5, -3, 900], rates)
+    assert_right(any_kit.get(cache)[0], reference.rotate(before[0], *tables, pairing="interleaved"))
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
+def test_an_fp8_cache_is_rounded_once_and_saturates(kit, dtype):
+    before = noise((1, 3, 2, 48), dtype)
+    before[0, 0, 0] = ml_dtypes.finfo(dtype).max
+    cache = kit.put(before)
+    ropekit.Rope(48, rotary_dim=32).shift(cache, kit.put([0, 1, 2]), 11)
+    assert_right(kit.get(cache)[0], rotate_at(before[0], [11] * 3, rotary_dim=32))
 
 
 @pytest.mark.parametrize("count", [2, 5000])

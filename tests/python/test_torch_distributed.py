@@ -137,6 +137,16 @@ def refusals(mesh):
         (ValueError, "positions must fit the global shape", lambda: ROPE(cut, positions=at[:2])),
         (ValueError, "k must have the tokens of q", lambda: ROPE(cut, cut[:2], layout="thd")),
         (ValueError, "cu_seqlens", lambda: ROPE(cut, cu_seqlens=torch.tensor([0, 5]))),
+        (
+            ValueError,
+            "k_weight must be given",
+            lambda: ROPE(cut, cut, layout="thd", norm=ropekit.Norm(1, eps=0.1)),
+        ),
+        (
+            ValueError,
+            "a table per head",
+            lambda: ropekit.apply(cut, angles=randn(1, 9, 5, 8), layout="thd"),
+        ),
         (TypeError, "k must be a DTensor", lambda: ROPE(cut, x, layout="thd")),
         (TypeError, "out does not take a DTensor", lambda: ROPE(cut, out=cut, layout="thd")),
         (TypeError, "store does not", lambda: ROPE(cut, cut, store=ropekit.Store(cache, at))),
@@ -201,6 +211,13 @@ SCENARIOS = {
     "q and k cut differently": scenario("per channel", {"q": [Shard(0)], "k": [Shard(1)]}),
     "replicated weights": scenario(
         "rope, norm", {**both(Shard(1)), "q_weight": [Replicate()], "k_weight": [Replicate()]}
+    ),
+    "a norm of k alone, cut differently": scenario("latent", {"q": [Shard(1)], "k": [Replicate()]}),
+    "sharded weights and biases": scenario(
+        "layer norm with a bias", {**both(Shard(1)), "q_bias": [Shard(0)], "k_weight": [Shard(0)]}
+    ),
+    "sharded tables per head": scenario(
+        "table per head", {**both(Shard(1)), "cos": [Shard(2)], "sin": [Shard(2)]}
     ),
     "head size": scenario("per channel", both(Shard(3)), communicates=True),
     "heads under one norm": scenario("norm across heads", both(Shard(1)), communicates=True),

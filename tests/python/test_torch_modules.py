@@ -20,11 +20,52 @@ def assert_agrees_with_its_modules(model, function, x):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"shape": 16}, {"shape": (2, 8)}, {"eps": None}, {"elementwise_affine": False}]
+    "options",
+    [
+        {},
+        {"shape": 16},
+        {"shape": (2, 8)},
+        {"eps": None},
+        {"elementwise_affine": False},
+        {"elementwise_affine": False, "shape": 16},
+        {"module": torch.nn.LayerNorm},
+        {"module": torch.nn.LayerNorm, "shape": (2, 8)},
+        {"module": torch.nn.LayerNorm, "bias": False},
+        {"module": torch.nn.LayerNorm, "elementwise_affine": False},
+    ],
 )
 def test_a_module_means_what_it_computes(options, device):
     model = NormedAttention(**options).to(device)
     assert_agrees_with_its_modules(model, model, randn(3, 16, device=device))
+
+
+@pytest.mark.parametrize("options", [{}, {"elementwise_affine": False, "shape": 16}])
+def test_layer_norm_modules_are_compiled_and_exported(options, device):
+    torch.compiler.reset()
+    model = NormedAttention(module=torch.nn.LayerNorm, **options).to(device)
+    x = randn(3, 16, device=device)
+    function = torch.compile(model, fullgraph=True, backend="aot_eager", dynamic=True)
+    assert_agrees_with_its_modules(model, function, x)
+    assert_same(torch.export.export(model, (x,), strict=False).module()(x), model.reference(x))
+
+
+def test_modules_without_weights_may_span_different_values():
+    modules = [torch.nn.LayerNorm(size, 0.01, elementwise_affine=False) for size in (16, 8)]
+    x = randn(3, 2, 8)
+    normed = modules[0](x.flatten(1)).view_as(x), modules[1](x)
+    found = ROPE(x, x, layout="thd", norm=ropekit.Norm(*modules))
+    assert_same(found, tuple(rotate_half(y, torch.arange(3)) for y in normed))
+    with pytest.raises(ValueError, match=r"q_weight must have shape .* but has \[16\]"):
+        ROPE(randn(3, 4, 8), layout="thd", norm=ropekit.Norm(modules[0]))
+
+
+def test_a_module_may_normalise_the_unrotated_channels_of_k_alone():
+    module, q, k = NormedAttention(shape=12).k_norm, randn(3, 2, 10), randn(3, 1, 20)
+    norm = ropekit.Norm(None, module, over="unrotated")
+    found = ropekit.Rope(8, rotary_offset=-8)(q, k, layout="thd", norm=norm)
+    ends = [rotate_half(x[..., -8:], torch.arange(3)) for x in (q, k)]
+    assert_same(found[0], torch.cat((q[..., :2], ends[0]), -1))
+    assert_same(found[1], torch.cat((module(k[..., :12]), ends[1]), -1))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])

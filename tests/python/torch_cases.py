@@ -296,10 +296,10 @@ def assert_same(actual, expected):
 class NormedAttention(torch.nn.Module):
     """Makes its Norm once, from modules."""
 
-    def __init__(self, shape=8, eps=0.01, **options):
+    def __init__(self, shape=8, eps=0.01, module=torch.nn.RMSNorm, **options):
         super().__init__()
         self.projection = torch.nn.Linear(16, 32)
-        self.q_norm, self.k_norm = (torch.nn.RMSNorm(shape, eps, **options) for _ in "qk")
+        self.q_norm, self.k_norm = (module(shape, eps, **options) for _ in "qk")
         for parameter in self.parameters():
             torch.nn.init.normal_(parameter)
         self.rope, self.norm = ropekit.Rope(8), ropekit.Norm(self.q_norm, self.k_norm)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ropekit._call import Call
 from ropekit._stages import Norm, is_module
-from ropekit._torch.operands import head_size, norm_size
+from ropekit._torch.operands import head_size, heads_dim, norm_size
 
 # RMSNorm's default eps is that of the type it computes in, or formerly that of its input.
 _EPS_OF_INPUT = torch.__version__ < (2, 8)  # type: ignore[operator]
@@ -30,11 +30,19 @@ def norm_fields(norm: Norm, call: Call) -> dict[str, Any]:
                 raise TypeError(f"Norm needs eps, since {operand}_weight is no torch.nn module")
 
     # Among modules alone, the default kind gives way to theirs.
-    fields = {"eps": norm.eps, "kind": call.kind if has_array or call.kind != "rms" else None}
-    for operand, module, x in operands:
-        if not is_module(module):
-            continue
+    fields: dict[str, Any] = {
+        "eps": norm.eps,
+        "kind": call.kind if has_array or call.kind != "rms" else None,
+    }
+    modules = [operand for operand in operands if is_module(operand[1])]
+    for operand, module, x in modules:
         _check_module(call, operand, module, x)
+        _check_over(call, operand, _count_of(module), x)
+    # A module without a weight has no other way to say that it spans all the heads.
+    spans = [m.weight is None and _count_of(m) == _token_size(call, x) for _, m, x in modules]
+    if not has_array and call.over is None and all(spans):
+        fields["over"] = "heads"
+    for operand, module, x in modules:
         kind = "layer" if type(module) is torch.nn.LayerNorm else "rms"
         for name, value in (("eps", _eps_of(module, x)), ("kind", kind)):
             if fields[name] is not None and fields[name] != value:
@@ -43,7 +51,7 @@ def norm_fields(norm: Norm, call: Call) -> dict[str, Any]:
                     f"but the module of {operand}_weight has {value!r}"
                 )
             fields[name] = value
-        fields.update(_parameters_of(call, operand, module, x))
+        fields.update(_parameters_of(call, fields.get("over", call.over), operand, module, x))
     return fields
 
 
@@ -69,12 +77,24 @@ def _eps_of(module: Any, x: Tensor) -> Any:
     return torch.finfo(x.dtype if _EPS_OF_INPUT or x.dtype == torch.float64 else torch.float32).eps
 
 
-def _parameters_of(call: Call, operand: str, module: Any, x: Tensor) -> dict[str, Any]:
+def _count_of(module: Any) -> int:
+    """How many values it normalises together."""
+    return int(math.prod(module.normalized_shape))
+
+
+def _token_size(call: Call, x: Tensor) -> int:
+    """The channels of all heads."""
+    has_heads = call.layout != "bsd" and x.dim() >= 3
+    return x.shape[-1] * (x.shape[heads_dim(call)] if has_heads else 1)
+
+
+def _parameters_of(call: Call, over: Any, operand: str, module: Any, x: Tensor) -> dict[str, Any]:
     """A module normalises all the values that its weight spans, as a flat weight does."""
-    count = math.prod(module.normalized_shape)
-    _check_over(call, operand, count, x)
-    weight = module.weight
-    if weight is None and count != norm_size(call, x):  # so that the extension checks the count
+    weight, count = module.weight, _count_of(module)
+    # Where `over` would not span the module's values, the weight's shape has to say what does.
+    if weight is None and count != (
+        _token_size(call, x) if over == "heads" else norm_size(call, x)
+    ):
         weight = torch.ones(count, dtype=x.dtype, device=x.device)
     return {
         operand + "_weight": _flat(weight),
