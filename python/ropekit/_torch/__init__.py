@@ -10,7 +10,7 @@ autograd     records eager calls for autograd
 op_autograd  the ops' autograd kernels
 derivatives  what autograd then computes, mostly with the kernels
 composed     the call and its derivatives in PyTorch operations
-operands     q or k alone, and their heads in each layout
+operands     q or k alone, and their heads, windows and norms
 batching     vmap
 sharding     DTensor
 onnx         torch.onnx.export

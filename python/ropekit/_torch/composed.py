@@ -177,7 +177,8 @@ def result(call: Call, cos: Array, sin: Array) -> Tensor:
         x = _rotate(call, x.to(call.q.dtype) if call.rounding == "eager" else x, cos, sin)
     if has_norm(call) and call.after:
         x = Normalization(call, between(x)).result()
-    return x.to(call.q.dtype)
+    y: Tensor = x.to(call.q.dtype)
+    return y
 
 
 def _rotate(call: Call, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -44,7 +44,7 @@ def _bare(call: Call, q: Tensor, k: Array = None, *, adjoint: bool) -> Call:
     return replace(call, {**changes, **_NO_NORM, "rounding": "once"} if has_norm(call) else changes)
 
 
-def _rotated(call: Call, x: Tensor, *, adjoint: bool = False) -> Tensor:
+def _rotated(call: Call, x: Tensor, *, adjoint: bool = False) -> Array:
     """In the norm's working type."""
     return routes.rotate(_bare(call, x.to(composed.working_type(x.dtype)), adjoint=adjoint))[0]
 

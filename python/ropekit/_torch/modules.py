@@ -34,7 +34,7 @@ def norm_fields(norm: Norm, call: Call) -> dict[str, Any]:
         "eps": norm.eps,
         "kind": call.kind if has_array or call.kind != "rms" else None,
     }
-    modules = [operand for operand in operands if is_module(operand[1])]
+    modules: list[Any] = [operand for operand in operands if is_module(operand[1])]
     for operand, module, x in modules:
         _check_module(call, operand, module, x)
         _check_over(call, operand, _count_of(module), x)

@@ -1,4 +1,4 @@
-"""A call's operands, q and k: either one alone, and its heads in each layout."""
+"""A call's operands, q and k: either one alone, and its heads, window and norm."""
 
 from __future__ import annotations
 
