@@ -143,7 +143,7 @@ class Header:
         theta = self._get("rope.freq_base_swa", default=theta) if sliding else theta
         config = {"rope_theta": theta or _DEFAULT_THETA}
         config["max_position_embeddings"] = self._get("context_length")
-        keywords = {"pairing": PAIRINGS.get(self.architecture)}
+        keywords: dict[str, Any] = {"pairing": PAIRINGS.get(self.architecture)}
         if self.architecture in _LATENT:
             size = self._get("attention.key_length_mla", default=size)
             config |= {"qk_rope_head_dim": width, "qk_nope_head_dim": size - width}

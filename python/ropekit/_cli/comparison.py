@@ -190,9 +190,8 @@ def _frequency_bounds(angles: Array) -> Array:
     """
     changes = abs(wrap(np.diff(angles, axis=0)))
     count = np.count_nonzero(changes, axis=0)
-    return np.minimum(
-        np.where(count, changes.sum(axis=0) / np.maximum(count, 1), abs(angles).max()), 1
-    )
+    means = changes.sum(axis=0) / np.maximum(count, 1)
+    return np.asarray(np.minimum(np.where(count, means, abs(angles).max()), 1))
 
 
 def agrees(dump: Dump, name: str, tolerance: float, tables: Tables | None = None) -> bool:

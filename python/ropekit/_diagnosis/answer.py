@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import numpy as np
 
 import ropekit
@@ -45,7 +43,7 @@ def answer(
     )
     if fit.axes is not None:
         result.axes = sure_axes(fit, angles) + [None] * (window.pairs - angles.window.pairs)
-    leading = fit = replace(named.fit, axes=fit.with_pairs(window.pairs).axes)
+    leading = fit = named.fit.with_pairs(window.pairs)
     result.frequencies = fit.frequencies.inv_freq().tolist()
     result.measured_frequencies = _measured_frequencies(angles, fit)
 

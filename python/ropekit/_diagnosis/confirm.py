@@ -64,7 +64,11 @@ def chi_square(
     angle_variances = np.zeros((len(power), 1, sample.head_dim), power.dtype)
     angles, inv_freq = fit.angles(sample.relative_positions), fit.frequencies.inv_freq()
     angle_variances[:, 0, window.output_channels()] = float32_variance(angles, inv_freq)[:, None]
-    variances = noise.variance(2 * power, power) + angle_variances * power + _MIN_VARIANCE
+    if noise.level or noise.rounded_midway:
+        variances = noise.variance(2 * power, power) + angle_variances * power + _MIN_VARIANCE
+    else:  # the same in fewer passes, for large files
+        floor = float(noise.rounding(np.zeros(()))) + _MIN_VARIANCE
+        variances = (2 * noise.sigma**2 + angle_variances) * power + floor
     return np.asarray((sample.after - predicted) ** 2 / variances)
 
 

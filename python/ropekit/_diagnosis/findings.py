@@ -185,7 +185,7 @@ def note_comparison(result: Diagnosis, found: Comparison) -> Diagnosis:
         result.explained = False
         result.note("not_finite", f"NaN or infinity in {found.non_finite_rows} rows.")
     if found.unrotated.any():
-        tokens, heads = found.unrotated.any(axis=1), found.unrotated.any(axis=0)
+        tokens, heads = found.unrotated.max(axis=1), found.unrotated.max(axis=0)
         parts = [f"heads {_where(heads)}"] * (not heads.all())
         parts += [f"tokens {_where(tokens)}"] * bool((~tokens).sum() > 1 or not parts)
         some = "The" if found.unrotated.sum() == tokens.sum() * heads.sum() else "Some"

@@ -63,8 +63,8 @@ class Fit:
         if self.token_positions is not None:
             return np.nan_to_num(self.token_positions)
         if self.axes is None:
-            return self.starts[0] + relative_positions[:, None]
-        return self.starts[0] + np.pad(relative_positions, ((0, 0), (0, 1)))
+            return np.asarray(self.starts[0] + relative_positions[:, None])
+        return np.asarray(self.starts[0] + np.pad(relative_positions, ((0, 0), (0, 1))))
 
     def angles(self, relative_positions: Array) -> Array:
         inv_freq, positions = self.frequencies.inv_freq(), self.positions(relative_positions)

@@ -54,7 +54,10 @@ class FrequencyList:
         return self if self.keywords else FrequencyList(measured, variances)
 
     def with_pairs(self, pairs: int) -> FrequencyList:
-        return self
+        """Further pairs turned too little to see."""
+        more = (0, pairs - len(self.values))
+        values, variances = np.pad(self.values, more), np.pad(self.variances(), more)
+        return replace(self, values=values, value_variances=variances)
 
 
 @dataclass(frozen=True)

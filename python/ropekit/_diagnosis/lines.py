@@ -74,7 +74,7 @@ def passes_chi_square(squares: Array) -> bool:
 def fit_lines(angles: MeasuredAngles) -> Lines:
     """Weighted least squares."""
     order = np.argsort(angles.relative_positions, kind="stable")
-    shows_angle = (angles.variances < UNKNOWN_VARIANCE).any(axis=1)
+    shows_angle = angles.variances.min(axis=1) < UNKNOWN_VARIANCE
     order = order[shows_angle[order] | ~shows_angle.any()]
     positions = angles.relative_positions[order].astype(np.float64)
     values, weights = angles.values[order], 1 / angles.variances[order]

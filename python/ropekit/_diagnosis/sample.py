@@ -111,7 +111,7 @@ class Tensors:
     def sample(self) -> Sample:
         """Fewer heads. Unchanged rows are zeroed, so that a skipped part is no obstacle."""
         wide = self.wide_sample()
-        rotated = wide.changed.any(axis=2)
+        rotated = np.asarray(wide.changed.any(axis=2))
         heads = np.flatnonzero(rotated.any(axis=0) | ~rotated.any())
         heads = heads[:: -(-len(heads) * wide.before[:, 0].size // _SAMPLE_VALUES)]
         rotated[0] |= len(rotated) < _FEW_TOKENS  # it may be at position 0, and can't be spared

@@ -161,7 +161,9 @@ def _diagnose_variant(tensors: Tensors, model: ropekit.Rope | None) -> Diagnosis
     tensors = tensors if tensors.first_sampled else _sampled_from(tensors, first_changed)
     sample = tensors.sample()
     result = _explain(tensors, sample, model)
-    if (result.pairing or result.first_wrong_token in (0, 1)) and not result.explained:
+    # Underrated noise rejects the right formula, which leaves no fit, or a frequency for each pair.
+    is_close = result.pairing or result.first_wrong_token in (0, 1)
+    if is_close and (not result.explained or result.has("per_pair_frequencies")):
         second = _explain(tensors, replace(sample, lenient=True), model)
         result = second if second.explained else result
     later = _sampled_from(tensors, result.first_wrong_token or 0)
