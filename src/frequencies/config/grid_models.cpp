@@ -71,7 +71,7 @@ class GridModel {
     if (setting == "theta" && row_["keys"]["theta"]) found = found | rope_dict()["rope_theta"];
     for (const std::string& key : row_["keys"][setting].texts(kMaxKeys)) found = found | file_[key];
     if (found) return found;
-    const Field fallback = row_["defaults"][setting];
+    Field fallback = row_["defaults"][setting];
     if (fallback) rope_.from_defaults.insert(setting == "widths" ? "axes" : setting);
     return fallback;
   }
