@@ -82,7 +82,7 @@ Tokens Layout::tokens() const {
           batch_is_inner_};
 }
 
-Operand Layout::operand(const ropekit_tensor& data, const char* name) const {
+OperandShape Layout::shape_of_operand(const ropekit_tensor& data, const char* name) const {
   require(data.ndim == data_dims() && data.shape[sequence_dim_] == length_ &&
               (packed() || data.shape[batch_dim_] == batch_),
           name, " must have the tokens of q (layout ", name_, ", batch ", batch_, ", length ",
@@ -99,10 +99,8 @@ Operand Layout::operand(const ropekit_tensor& data, const char* name) const {
   require(head_count <= kMaxHeads && head_size <= kMaxHeadSize, name, " must have at most ",
           kMaxHeads, " heads of ", kMaxHeadSize, " channels, but has ", head_count, " of ",
           head_size);
-  return {
-      {.heads = static_cast<uint32_t>(head_count), .head_size = static_cast<uint32_t>(head_size)},
-      view(data),
-      {{.scale = 1}, {.scale = 1}}};
+  return {.heads = static_cast<uint32_t>(head_count),
+          .head_size = static_cast<uint32_t>(head_size)};
 }
 
 View Layout::view(const ropekit_tensor& data) const {

@@ -27,7 +27,12 @@ class Layout {
   [[nodiscard]] Tokens tokens() const;
 
   // Refuses data whose tokens are not q's, or that is past the limits.
-  [[nodiscard]] Operand operand(const ropekit_tensor& data, const char* name) const;
+  // Inline, so that the large result is built where it is kept.
+  [[nodiscard]] Operand operand(const ropekit_tensor& data, const char* name) const {
+    const OperandShape shape = shape_of_operand(data, name);
+    const View in = view(data);
+    return {shape, in, {{.scale = 1}, {.scale = 1}}};
+  }
   [[nodiscard]] View view(const ropekit_tensor& data) const;
 
   enum class Broadcast { none, batch, any };
@@ -38,6 +43,7 @@ class Layout {
                                   int head_dim = -1) const;
 
  private:
+  [[nodiscard]] OperandShape shape_of_operand(const ropekit_tensor& data, const char* name) const;
   void check_token_count(const char* name) const;
   [[nodiscard]] int data_dims() const { return token_dims() + (joins_heads() ? 1 : 2); }
 

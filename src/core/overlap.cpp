@@ -8,6 +8,17 @@
 namespace ropekit::core {
 namespace {
 
+// The usual case of the test below, in one pass: the strides fall from first to last.
+bool is_row_major(const ropekit_tensor& tensor) {
+  int64_t spanned = 0;
+  for (int dim = tensor.ndim - 1; dim >= 0; --dim) {
+    if (tensor.shape[dim] <= 1) continue;
+    if (tensor.strides[dim] <= spanned) return false;
+    spanned += tensor.strides[dim] * (tensor.shape[dim] - 1);
+  }
+  return true;
+}
+
 // True if each dimension's stride steps over all that the dimensions with smaller strides span.
 bool elements_are_distinct(const ropekit_tensor& tensor) {
   for (int dim = 0; dim < tensor.ndim; ++dim) {
@@ -54,7 +65,7 @@ void Accesses::writes(const ropekit_tensor& tensor, const char* name, const Type
   Access& access = accesses_[count_ - 1];
   access.written = true;
   require(
-      access.range.empty() || elements_are_distinct(tensor), name,
+      access.range.empty() || is_row_major(tensor) || elements_are_distinct(tensor), name,
       " is written, so its elements must not overlap as an expanded view's do, but it has shape ",
       shape_of(tensor), " and strides ", strides_of(tensor));
 }
@@ -102,9 +113,12 @@ bool Accesses::interleave(const Access& a, const Access& b) {
 void Accesses::refuse_overlaps() const {
   for (size_t i = 0; i < count_; ++i) {
     for (size_t j = 0; j < i; ++j) {
+      const ByteRange& one = accesses_[i].range;
+      const ByteRange& other = accesses_[j].range;
+      if (one.last <= other.first || other.last <= one.first) continue;
       const Access& a = accesses_[i].written ? accesses_[i] : accesses_[j];
       const Access& b = accesses_[i].written ? accesses_[j] : accesses_[i];
-      if (!a.written || a.range.last <= b.range.first || b.range.last <= a.range.first) continue;
+      if (!a.written) continue;
       require(interleave(a, b) || interleave(b, a), a.name, " is written, so it must not overlap ",
               b.name, ", but it may: ", a.name, " is at ", a.tensor->data, " with shape ",
               shape_of(*a.tensor), " and strides ", strides_of(*a.tensor), ", and ", b.name, " at ",

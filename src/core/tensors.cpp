@@ -1,6 +1,7 @@
 #include "core/tensors.hpp"
 
 #include <algorithm>
+#include <functional>
 
 #include "core/error.hpp"
 
@@ -17,20 +18,26 @@ std::ostream& operator<<(std::ostream& out, DeviceName name) {
 }
 
 // It also bounds the strides of a tensor with no elements, so that no index arithmetic overflows.
-ByteRange byte_range(const ropekit_tensor& tensor, const char* name) {
+ByteRange byte_range(const ropekit_tensor& tensor, const char* name, int64_t bytes) {
   constexpr int64_t kMaxSpan = int64_t{1} << 56;
-  const int64_t bytes = element_bytes(tensor.dtype);
   int64_t below = 0;
   int64_t above = 1;
+  bool is_empty = false;
   for (int dim = 0; dim < tensor.ndim; ++dim) {
+    const int64_t size = tensor.shape[dim];
+    if (size <= 1) {
+      require(size >= 0, name, " must have no negative size, but has shape ", shape_of(tensor));
+      is_empty |= size == 0;
+      continue;
+    }
     int64_t span = 0;
-    const bool overflows =
-        __builtin_mul_overflow(tensor.shape[dim] - 1, stride_of(tensor, dim), &span);
+    const bool overflows = __builtin_mul_overflow(size - 1, tensor.strides[dim], &span);
     require(!overflows && span > -kMaxSpan && span < kMaxSpan, name,
             " must fit in memory, but has shape ", shape_of(tensor), " and strides ",
             strides_of(tensor));
     (span < 0 ? below : above) += std::abs(span);
   }
+  if (is_empty) return {};
   const auto address = reinterpret_cast<uintptr_t>(tensor.data);
   return {address - below * bytes, address + above * bytes};
 }
@@ -53,11 +60,8 @@ ByteRange check_tensor(const ropekit_tensor& tensor, const char* name, const Typ
           " must be on the same device as the other tensors, ", DeviceName{device}, ", but is on ",
           DeviceName{own});
 
-  int64_t smallest = 1;
-  for (int dim = 0; dim < tensor.ndim; ++dim) smallest = std::min(smallest, tensor.shape[dim]);
-  require(smallest >= 0, name, " must have no negative size, but has shape ", shape_of(tensor));
-  const ByteRange range = byte_range(tensor, name);
-  if (smallest == 0) return {};
+  const ByteRange range = byte_range(tensor, name, facts.bytes);
+  if (range.empty()) return range;
 
   require(tensor.data != nullptr, name, " must not be null, since it has shape ", shape_of(tensor));
   const bool complex = tensor.dtype == ROPEKIT_COMPLEX32 || tensor.dtype == ROPEKIT_COMPLEX64;
@@ -68,7 +72,8 @@ ByteRange check_tensor(const ropekit_tensor& tensor, const char* name, const Typ
 }
 
 bool same_shape(const ropekit_tensor& a, const ropekit_tensor& b) {
-  return std::equal(a.shape, a.shape + a.ndim, b.shape, b.shape + b.ndim);
+  // With a predicate, it is a short loop and not a call of memcmp.
+  return std::equal(a.shape, a.shape + a.ndim, b.shape, b.shape + b.ndim, std::equal_to{});
 }
 
 void require_alike(const ropekit_tensor& tensor, const char* name, const ropekit_tensor& model,
