@@ -1,6 +1,7 @@
 #include "cpu/backend.hpp"
 
 #include <algorithm>
+#include <memory>
 #include <vector>
 
 #include "core/angles.hpp"
@@ -13,10 +14,14 @@
 namespace ropekit::cpu {
 namespace {
 
-const Kernels& current_kernels() {
+const Kernels& kernels_for([[maybe_unused]] const core::Problem& problem) {
   [[maybe_unused]] const Isa isa = current_isa();
 #if defined(__x86_64__)
-  if (isa == Isa::avx512) return avx512::kernels;
+  // A block that fills only AVX2's vector takes whole ones of those, and not masked wider ones.
+  const uint32_t block_pairs = problem.window.block_pairs.divisor;
+  const bool is_narrow = problem.dtype != ROPEKIT_FLOAT64 && block_pairs >= Plan::kMaxLanes / 2 &&
+                         block_pairs < Plan::kMaxLanes;
+  if (isa == Isa::avx512) return is_narrow ? avx2::kernels : avx512::kernels;
   if (isa == Isa::avx2) return avx2::kernels;
 #endif
   return baseline::kernels;
@@ -61,6 +66,20 @@ double data_bytes(const core::Problem& problem) {
   return channels * problem.tokens.count * static_cast<double>(core::element_bytes(problem.dtype));
 }
 
+// The memory is taken before the first write, so the tokens are cut into parts in advance.
+void rotate_with_heap_scratch(const core::Job& job, const Plan& plan, int64_t tokens) {
+  constexpr int64_t kMaxParts = 16;
+  const Kernels& kernels = kernels_for(job.problem);
+  const int64_t parts = std::min(tokens, kMaxParts);
+  const size_t size = Plan::kScratchArrays * Plan::array_size(plan.scratch_channels);
+  const std::unique_ptr<double[]> scratch(new double[parts * size]);
+  for_ranges(job.parallel_for, parts, data_bytes(job.problem), [&](int64_t begin, int64_t end) {
+    kernels.rotate(job, plan, scratch.get() + begin * size,
+                   static_cast<uint32_t>(tokens * begin / parts),
+                   static_cast<uint32_t>(tokens * end / parts));
+  });
+}
+
 template <class Real>
 void sum_parameter_grad(const core::GradWorkspace& workspace,
                         const core::ParameterGrad& parameter) {
@@ -77,7 +96,7 @@ void sum_parameter_grad(const core::GradWorkspace& workspace,
 
 template <class Real>
 void norm_backward_in(const core::Job& job, const core::NormBackward& backward) {
-  const Kernels& kernels = current_kernels();
+  const Kernels& kernels = kernels_for(job.problem);
   const core::GradWorkspace& workspace = backward.workspace;
   const int64_t tokens = check_values(job.problem);
   const int64_t rows = workspace.rows;
@@ -96,10 +115,14 @@ void norm_backward_in(const core::Job& job, const core::NormBackward& backward) 
 }  // namespace
 
 void rotate(const core::Job& job) {
-  const Kernels& kernels = current_kernels();
+  const Kernels& kernels = kernels_for(job.problem);
   const uint32_t tokens = check_values(job.problem);
+  if (tokens == 0) return;
+  const Plan plan(job.problem);
+  if (plan.scratch_channels > Plan::kStackChannels)
+    return rotate_with_heap_scratch(job, plan, tokens);
   for_ranges(job.parallel_for, tokens, data_bytes(job.problem), [&](int64_t begin, int64_t end) {
-    kernels.rotate(job, static_cast<uint32_t>(begin), static_cast<uint32_t>(end));
+    kernels.rotate(job, plan, nullptr, static_cast<uint32_t>(begin), static_cast<uint32_t>(end));
   });
 }
 

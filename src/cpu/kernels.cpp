@@ -7,10 +7,16 @@
 namespace ropekit::cpu::ROPEKIT_ISA {
 namespace {
 
-void rotate(const core::Job& job, uint32_t begin, uint32_t end) {
-  // An FP8 cache is shifted by float32's loop for rows of any type.
+void rotate(const core::Job& job, const Plan& plan, void* scratch, uint32_t begin, uint32_t end) {
+  // An FP8 cache is shifted by float32's staged loop.
   core::with_type<device::BFloat16, device::Float16, double, float>(
-      job.problem.dtype, [&]<class T>(T) { Forward<T>(job).run(begin, end); });
+      job.problem.dtype, [&]<class T>(T) {
+        using Real = device::Real<T>;
+        alignas(kLineBytes)
+            Real on_stack[Plan::kScratchArrays * Plan::array_size(Plan::kStackChannels)];
+        Forward<T>(job, plan, scratch != nullptr ? static_cast<Real*>(scratch) : on_stack)
+            .run(begin, end);
+      });
 }
 
 void norm_backward(const core::Job& job, const core::NormBackward& backward, void* row,

@@ -1,4 +1,5 @@
-target_sources(ropekit_objects PRIVATE src/cpu/backend.cpp src/cpu/isa.cpp src/cpu/threads.cpp)
+target_sources(ropekit_objects PRIVATE src/cpu/backend.cpp src/cpu/isa.cpp src/cpu/plan.cpp
+               src/cpu/threads.cpp)
 
 find_package(Threads REQUIRED)
 target_link_libraries(ropekit_objects PUBLIC Threads::Threads)

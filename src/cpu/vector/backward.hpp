@@ -3,7 +3,8 @@
 #pragma once
 
 #include "core/norm_backward.hpp"
-#include "cpu/vector/norm.hpp"
+#include "cpu/vector/long_sum.hpp"
+#include "cpu/vector/tile.hpp"
 
 namespace ropekit::cpu::ROPEKIT_ISA {
 
@@ -20,7 +21,10 @@ class Backward {
     for (; begin < end; ++begin) {
       tile_.take(begin, end);
       for (const uint32_t index : {core::kQ, core::kK}) {
-        for_groups(problem_.operands[index], [&](HeadRange heads) { run_group(index, heads); });
+        const core::Operand& operand = problem_.operands[index];
+        const uint32_t step = operand.norm.over == core::NormOver::heads ? operand.heads : 1;
+        for (uint32_t head = 0; head < operand.heads; head += step)
+          run_group(index, {head, head + step});
       }
     }
   }
@@ -42,7 +46,8 @@ class Backward {
   // One head's part in a pass.
   struct NormPass {
     Group& group;
-    NormParameters<Row, core::AnyPath> parameters;
+    const core::Operand& operand;
+    Row weight;  // null data: 1
     DenseRow<Real> weight_grad;
     DenseRow<Real> bias_grad;  // null data: there is no bias
 
@@ -50,7 +55,11 @@ class Backward {
     [[gnu::noinline]] Values operator()(size_t channel, uint32_t count, Values input,
                                         Values grad) const {
       const Values x = first_lanes(input - group.mean, count);
-      const Values gain = parameters.gain(channel, count);
+      const size_t column = operand.norm.over == core::NormOver::unrotated
+                                ? operand.unrotated_index(static_cast<uint32_t>(channel))
+                                : channel;
+      const Values gain = operand.norm.template gain<Real>(
+          weight.data != nullptr ? weight.read(column, count) : Values{} + 1);
       grad = first_lanes(grad, count);
       if (group.pass == Group::Pass::mean) group.inputs.add(x);
       if (group.pass == Group::Pass::sums) {
@@ -59,7 +68,6 @@ class Backward {
         group.grads.add(grad * gain);
       }
       if (group.pass != Group::Pass::write) return Values{};
-      const size_t column = parameters.index_of(channel);
       weight_grad.write(column, count,
                         weight_grad.read(column, count) + group.backward.of_weight(x, grad));
       if (bias_grad.data != nullptr)
@@ -68,7 +76,7 @@ class Backward {
     }
   };
 
-  void run_group(uint32_t index, HeadRange heads) {
+  void run_group(uint32_t index, Range heads) {
     const core::Operand& operand = problem_.operands[index];
     if (tile_.first().action != core::TokenAction::rotate) {
       for (uint32_t head = heads.begin; head < heads.end; ++head)
@@ -104,7 +112,8 @@ class Backward {
     Real* columns =
         workspace_row_ + workspace.first_column[index] + int64_t{head} * operand.head_size;
     const NormPass norm{group,
-                        {operand, head},
+                        operand,
+                        row_of<Row>(operand.norm.weight, head),
                         {columns},
                         {problem_.uses(core::kBias) ? columns + workspace.bias_columns : nullptr}};
 

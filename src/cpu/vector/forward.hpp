@@ -1,7 +1,6 @@
 // The forward pass over a range of tokens: the order in which memory is visited and prefetched.
 #pragma once
 
-#include "cpu/vector/plain.hpp"
 #include "cpu/vector/staged.hpp"
 
 namespace ropekit::cpu::ROPEKIT_ISA {
@@ -9,159 +8,198 @@ namespace ropekit::cpu::ROPEKIT_ISA {
 template <class T>
 class Forward {
  public:
-  explicit Forward(const core::Job& job) : job_(job), tile_(job, takes_several_tokens()) {
-    for (uint32_t index = 0; index < core::kOperandCount; ++index) walks_[index] = walk_of(index);
-  }
+  using Real = device::Real<T>;
+
+  // `scratch` holds the plan's arrays.
+  Forward(const core::Job& job, const Plan& plan, Real* scratch)
+      : problem_(job.problem),
+        plan_(plan),
+        tile_(job, takes_several_tokens()),
+        staged_(problem_, tile_, scratch, plan.scratch_channels),
+        norms_{norm_of(core::kQ, scratch), norm_of(core::kK, scratch)} {}
 
   void run(uint32_t begin, uint32_t end) {
-    const uint32_t lead = tokens_ahead();
+    const uint32_t lead = plan_prefetches();
     while (begin < end) {
       const uint32_t tokens = tile_.take(begin, end);
-      const core::TokenInfo& info = tile_.first();
       const uint32_t later = begin + (tokens > 1 ? tokens : lead);
       begin += tokens;
-      if (info.action == core::TokenAction::skip) continue;
-      if (job_.problem.uses(core::kShift)) {
-        token_ = later_ = core::lookup(job_.problem).in_cache(info.slot);
-      } else {
-        token_ = info.token;
-        later_ = later < end ? job_.problem.tokens.at(later) : token_;
+      if (tile_.first().action == core::TokenAction::skip) continue;
+      find_places(later < end ? problem_.tokens.at(later) : tile_.first().token);
+      for (uint32_t index = 0; index < core::kOperandCount; ++index) {
+        if (plan_.loops[index] != Loop::none) visit(index, tokens);
       }
-      for (uint32_t index = 0; index < core::kOperandCount; ++index) visit(index, tokens);
     }
   }
 
  private:
-  using Real = device::Real<T>;
-
   // What memory delivers while one line is on its way, with a margin.
   static constexpr uint64_t kBytesAhead = 4096;
   static constexpr uint64_t kBytesAheadInToken = 1024;
   static constexpr double kMinStreamedBytes = 64 << 20;
 
-  // The stages that have a loop of their own for dense rows of the data's type.
-  using UniformPath = core::FastPath<core::kNorm>;
-  static constexpr core::Features kOtherStages =
-      core::kEager | core::kLayerNorm | core::kNormAfter | core::kNoWeight | core::kBias |
-      core::kRoundBeforeWeight | core::kRoundBetween | core::kConvertsResult | core::kScaleTensors;
-
-  enum class Loop { none, plain, uniform, any };
-
-  // How an operand is visited, decided once for all tokens.
+  // How the plain loop visits an operand, decided once for all tokens.
   struct Walk {
-    Loop loop = Loop::none;
     uint32_t heads_ahead = 0;  // 0: prefetch in a later token
     bool streams = false;
   };
 
-  [[nodiscard]] Walk walk_of(uint32_t index) const {
-    const core::Operand& operand = job_.problem.operands[index];
-    if (operand.heads == 0) return {};
-    if (!is_plain(operand)) return {is_uniform(operand) ? Loop::uniform : Loop::any};
-    // A long token prefetches within itself, since the next one is too far ahead.
-    const auto lead = static_cast<uint32_t>(
-        core::ceil_div<uint64_t>(kBytesAheadInToken, operand.window_width * sizeof(T) + 1));
-    return {Loop::plain, operand.heads >= 8 * lead ? lead : 0, streams(operand)};
+  [[nodiscard]] OperandNorm<Real> norm_of(uint32_t index, Real* scratch) const {
+    const size_t size = Plan::array_size(plan_.scratch_channels);
+    Real* gains = scratch + (2 + 2 * size_t{index}) * size;
+    return {problem_, problem_.operands[index], gains, gains + size, plan_.scratch_channels};
   }
 
-  [[nodiscard]] uint32_t tokens_ahead() const {
-    uint64_t bytes = 1;
-    for (const core::Operand& operand : job_.problem.operands) {
-      bytes += uint64_t{operand.heads} * operand.window_width * sizeof(T);
+  // Returns how many tokens ahead to prefetch.
+  uint32_t plan_prefetches() {
+    uint64_t token_bytes = 1;
+    for (const uint32_t index : {core::kQ, core::kK}) {
+      const core::Operand& operand = problem_.operands[index];
+      const uint64_t head_bytes = operand.window_width * sizeof(T);
+      token_bytes += operand.heads * head_bytes;
+      // A long token prefetches within itself if it is visited in order, since the next one is too
+      // far ahead.
+      const bool in_order = !prefers_columns<T>(problem_.uses(core::kReadsInterleaved),
+                                                problem_.window.block_pairs.divisor, operand.heads);
+      const auto lead = static_cast<uint32_t>(core::ceil_div(kBytesAheadInToken, head_bytes + 1));
+      walks_[index] = {in_order && operand.heads >= 8 * lead ? lead : 0, streams(operand)};
     }
-    return static_cast<uint32_t>(core::ceil_div(kBytesAhead, bytes));
+    return static_cast<uint32_t>(core::ceil_div(kBytesAhead, token_bytes));
   }
 
-  template <class View>
-  static bool is_dense(const View& view) {
-    return view.data == nullptr || (view.dtype == core::kDtypeOf<T> && view.channel == sizeof(T));
-  }
   static const core::View& result_of(const core::Operand& operand) {
     return operand.outputs[core::kResult].rows;
   }
 
-  [[nodiscard]] bool is_plain(const core::Operand& operand) const {
-    return is_dense(operand.in) && is_dense(result_of(operand)) &&
-           operand.norm.over == core::NormOver::nothing &&
-           operand.outputs[core::kCache].rows.data == nullptr &&
-           !job_.problem.uses(core::kTablesPerHead | core::kConvertsResult);
-  }
-
-  [[nodiscard]] bool is_uniform(const core::Operand& operand) const {
-    return !job_.problem.uses(kOtherStages) && operand.norm.over != core::NormOver::unrotated &&
-           is_dense(operand.in) && is_dense(result_of(operand)) && is_dense(operand.norm.weight) &&
-           is_dense(operand.outputs[core::kCache].rows);
-  }
-
   [[nodiscard]] bool takes_several_tokens() const {
-    const core::Problem& problem = job_.problem;
-    return !problem.uses(core::kSlots) && core::is_head_major(problem) &&
-           is_plain(problem.operands[core::kQ]) && is_plain(problem.operands[core::kK]);
+    const auto is_plain = [](Loop loop) { return loop == Loop::plain || loop == Loop::none; };
+    return !problem_.uses(core::kSlots) && core::is_head_major(problem_) &&
+           is_plain(plan_.loops[core::kQ]) && is_plain(plan_.loops[core::kK]);
   }
-
-  void visit(uint32_t index, uint32_t tokens) {
-    const core::Operand& operand = job_.problem.operands[index];
-    const Walk& walk = walks_[index];
-    switch (walk.loop) {
-      case Loop::none: return;
-      case Loop::plain:
-        return tokens == 1 ? along_heads(operand, walk) : along_tokens(operand, tokens);
-      case Loop::uniform:
-        return Staged<DenseRow<T>, UniformPath>(job_.problem, operand, tile_, token_, later_).run();
-      case Loop::any:
-        return Staged<AnyRow<Real>, core::AnyPath>(job_.problem, operand, tile_, token_, later_)
-            .run();
-    }
-  }
-
-  // The row of `head`, which prefetches that of `later_head` in the token `later`.
-  [[nodiscard]] DenseRow<T> row(const core::View& view, uint32_t head, core::Token later,
-                                uint32_t later_head) const {
-    const int64_t ahead = view.offset_of(later, later_head) - view.offset_of(token_, head);
-    return row_of<DenseRow<T>>(view, token_, head, ahead);
-  }
-
-  static int64_t in_elements(int64_t bytes) { return bytes / int64_t{sizeof(T)}; }
 
   // A result that no cache can hold is written around the caches, if it is all whole lines.
   [[nodiscard]] bool streams(const core::Operand& operand) const {
-    const core::Problem& problem = job_.problem;
+    const double bytes =
+        double{sizeof(T)} * problem_.tokens.count * operand.heads * operand.head_size;
+    if (bytes < kMinStreamedBytes) return false;
     const core::View& out = result_of(operand);
     const uint64_t offsets = static_cast<uint64_t>(out.outer | out.inner | out.head) |
-                             problem.window.block_pairs.divisor * sizeof(T);
-    const double bytes =
-        double{sizeof(T)} * problem.tokens.count * operand.heads * operand.head_size;
+                             problem_.window.block_pairs.divisor * sizeof(T);
     return !operand.in_place && operand.window_width == operand.head_size &&
-           bytes >= kMinStreamedBytes &&
+           operand.outputs[core::kCache].rows.data == nullptr &&
            (offsets | reinterpret_cast<uintptr_t>(out.data)) % kLineBytes == 0;
   }
 
-  void along_heads(const core::Operand& operand, const Walk& walk) {
-    const core::View& out = result_of(operand);
-    const auto row_in = [&](const core::View& view) {
-      return row(view, 0, walk.heads_ahead > 0 ? token_ : later_, walk.heads_ahead);
-    };
-    plain_run(job_.problem, operand, tile_,
-              Run<T>{operand.heads, row_in(operand.in), row_in(out), in_elements(operand.in.head),
-                     in_elements(out.head), 0, walk.streams});
+  void find_places(core::Token later) {
+    const core::TokenInfo& info = tile_.first();
+    places_[core::kResult] = {info.token, later};
+    if (info.slot < 0) return;
+    const auto lookup = core::lookup(problem_);
+    const int64_t later_slot = problem_.slots.given.index(later);
+    const bool is_cached = static_cast<uint64_t>(later_slot) < problem_.slots.count;
+    places_[problem_.uses(core::kShift) ? core::kResult : core::kCache] = {
+        lookup.in_cache(info.slot),
+        lookup.in_cache(is_cached ? static_cast<int32_t>(later_slot) : info.slot)};
   }
 
-  void along_tokens(const core::Operand& operand, uint32_t tokens) {
-    const core::View& out = result_of(operand);
-    for (uint32_t head = 0; head < operand.heads; ++head) {
-      const uint32_t next = head + 1 < operand.heads ? head + 1 : 0;
-      const core::Token later = next > 0 ? token_ : later_;
-      plain_run(job_.problem, operand, tile_,
-                Run<T>{tokens, row(operand.in, head, later, next), row(out, head, later, next),
-                       in_elements(operand.in.inner), in_elements(out.inner), tile_.stride()});
+  void visit(uint32_t index, uint32_t tokens) {
+    const core::Operand& operand = problem_.operands[index];
+    const Loop loop = plan_.loops[index];
+    if (loop == Loop::staged) {
+      const bool has_norm = operand.norm.over != core::NormOver::nothing;
+      return staged_.run(operand, has_norm ? &norms_[index] : nullptr, places_);
+    }
+    if (tokens > 1) return along_tokens(operand, tokens);
+
+    const bool has_result = result_of(operand).data != nullptr;
+    if (loop == Loop::fused && tile_.first().action == core::TokenAction::rotate) {
+      if constexpr (std::is_same_v<Real, float>) normalize_and_rotate(operand, norms_[index]);
+    } else if (has_result) {
+      along_heads(operand, walks_[index]);
+    }
+    const core::View& cache = operand.outputs[core::kCache].rows;
+    if (cache.data != nullptr && tile_.first().slot >= 0) {
+      copy_run(0, operand.head_size,
+               Run<T>{operand.heads, heads_of(has_result ? result_of(operand) : operand.in),
+                      heads_of(cache, 0, core::kCache)});
     }
   }
 
-  const core::Job& job_;
+  [[nodiscard]] ROPEKIT_INLINE DenseRows<T> heads_of(
+      const core::View& view, uint32_t first = 0, core::OutputIndex index = core::kResult) const {
+    const Place& place = places_[index];
+    return {row_of<DenseRow<T>>(view, place.token, first, place.ahead_in(view)), view.head};
+  }
+
+  void along_heads(const core::Operand& operand, const Walk& walk) {
+    const auto rows_in = [&](const core::View& view) {
+      DenseRows<T> rows = heads_of(view);
+      if (walk.heads_ahead > 0) rows.first.ahead = walk.heads_ahead * view.head;
+      return rows;
+    };
+    const DenseRows<T> in = rows_in(operand.in);
+    const DenseRows<T> out = operand.in_place ? in : rows_in(result_of(operand));
+    plain_run(problem_, operand, tile_, Run<T>{operand.heads, in, out, 0, walk.streams});
+  }
+
+  // Each head prefetches the next, and the last the first of the next tile.
+  void along_tokens(const core::Operand& operand, uint32_t tokens) {
+    const Place& place = places_[core::kResult];
+    for (uint32_t head = 0; head < operand.heads; ++head) {
+      const auto rows_in = [&](const core::View& view) {
+        const int64_t ahead =
+            head + 1 < operand.heads ? view.head : place.ahead_in(view) - head * view.head;
+        return DenseRows<T>{row_of<DenseRow<T>>(view, place.token, head, ahead), view.inner};
+      };
+      plain_run(problem_, operand, tile_,
+                Run<T>{tokens, rows_in(operand.in), rows_in(result_of(operand)), tile_.stride()});
+    }
+  }
+
+  // The later token's v and its rows in both caches, as a line for each of q's heads in `heads`.
+  // With nothing to fetch, the lines stay on `idle`.
+  [[nodiscard]] std::array<DenseRows<T>, 3> lines_of_store(const core::Operand& operand,
+                                                           Range heads,
+                                                           const DenseRow<T>& idle) const {
+    const core::Operand& k = problem_.operands[core::kK];
+    const core::Operand& v = problem_.operands[core::kV];
+    const bool fetches = &operand == &problem_.operands[core::kQ] && tile_.first().slot >= 0;
+    const auto lines = [&](const core::Operand& of, const core::View& view,
+                           core::OutputIndex place) {
+      const auto bytes = static_cast<uint32_t>(of.head_size * sizeof(T));
+      if (!fetches || view.data == nullptr || view.head != bytes)
+        return DenseRows<T>{{idle.data}, 0};
+      const auto step = core::min<int64_t>(of.heads * view.head / operand.heads, kLineBytes);
+      return DenseRows<T>{row_of<DenseRow<T>>(view, places_[place].later, 0, heads.begin * step),
+                          step};
+    };
+    return {lines(k, k.outputs[core::kCache].rows, core::kCache), lines(v, v.in, core::kResult),
+            lines(v, v.outputs[core::kCache].rows, core::kCache)};
+  }
+
+  [[gnu::noinline]] void normalize_and_rotate(const core::Operand& operand,
+                                              OperandNorm<Real>& norm) {
+    const auto input_of = [&](Range heads) { return heads_of(operand.in, heads.begin); };
+    norm.run(kMaxChunkHeads, input_of, [&](Range heads, const DenseRows<T>& in) {
+      const Run<T, NormalizedRows<T>> run{
+          heads.size(), norm.as_they_load(in, lines_of_store(operand, heads, in.first)),
+          heads_of(result_of(operand), heads.begin)};
+      tile_.for_spans(0, operand.window_start, [&](const Span<Real>& span) {
+        rotate_usual_run(problem_.uses(core::kReadsInterleaved), span, run);
+      });
+      const uint32_t resume = operand.window_start + operand.window_width;
+      if (operand.window_start > 0) normalize_run(0, operand.window_start, run);
+      if (resume < operand.head_size) normalize_run(resume, operand.head_size, run);
+    });
+  }
+
+  const core::Problem& problem_;
+  const Plan& plan_;
   Tile<Real> tile_;
+  Staged<Real> staged_;
+  OperandNorm<Real> norms_[2];  // of q and k
   Walk walks_[core::kOperandCount];
-  core::Token token_{};  // where the tile begins in memory
-  core::Token later_{};  // and where prefetching does
+  Place places_[core::kOutputCount]{};  // of the tile's first token
 };
 
 }  // namespace ropekit::cpu::ROPEKIT_ISA

@@ -6,6 +6,14 @@
 
 namespace ropekit::cpu::ROPEKIT_ISA {
 
+// Of pairs, channels or heads.
+struct Range {
+  uint32_t begin;
+  uint32_t end;
+
+  [[nodiscard]] ROPEKIT_INLINE uint32_t size() const { return end - begin; }
+};
+
 // Calls body(first, count) for each vector of [begin, end). Whole vectors get a constant count, so
 // that their moves compile to single instructions.
 template <class Real, class Body>
@@ -13,6 +21,42 @@ ROPEKIT_INLINE void for_vectors(size_t begin, size_t end, const Body& body) {
   const uint32_t rest = (end - begin) % kLanes<Real>;
   for (; begin != end - rest; begin += kLanes<Real>) body(begin, kLanes<Real>);
   if (rest > 0) body(begin, rest);
+}
+
+// These two cover a size of at least a vector with whole vectors alone, since partial moves are
+// slow: the last vector overlaps the one before it. The first is for work that may be repeated.
+template <class Real, class Body>
+ROPEKIT_INLINE void for_whole_vectors(size_t size, const Body& body) {
+  for (size_t first = 0; first < size; first += kLanes<Real>)
+    body(core::min(first, size - kLanes<Real>), kLanes<Real>);
+}
+
+// Calls write(first, count, read(first, count)). It may work in place, since the last vector is
+// read before anything is written.
+template <class Real, class Read, class Write>
+ROPEKIT_INLINE void map_whole_vectors(size_t size, const Read& read, const Write& write) {
+  const size_t last = size - kLanes<Real>;
+  const auto of_last = read(last, kLanes<Real>);
+  for (size_t first = 0; first < last; first += kLanes<Real>)
+    write(first, kLanes<Real>, read(first, kLanes<Real>));
+  write(last, kLanes<Real>, of_last);
+}
+
+// The same for any size.
+template <class Real, class Read, class Write>
+ROPEKIT_INLINE void map_vectors(size_t size, const Read& read, const Write& write) {
+  if (size >= kLanes<Real>) return map_whole_vectors<Real>(size, read, write);
+  write(0, size, read(0, size));
+}
+
+// Returns body(T{}) if `dtype` is a type whose vectors load as Reals, and else false.
+template <class Real, class Body>
+ROPEKIT_INLINE bool with_vector_type(int32_t dtype, const Body& body) {
+  if constexpr (std::is_same_v<Real, float>) {
+    if (dtype == ROPEKIT_BFLOAT16) return body(device::BFloat16{});
+    if (dtype == ROPEKIT_FLOAT16) return body(device::Float16{});
+  }
+  return dtype == core::kDtypeOf<Real> && body(Real{});
 }
 
 // Calls body(channel, count) for each vector of a head that lies outside the window.
@@ -42,6 +86,32 @@ struct DenseRow {
   ROPEKIT_INLINE void prefetch(size_t channel, uint32_t count) const {
     prefetch_bytes(data + channel, ahead, count * sizeof(T));
   }
+};
+
+// Rows that lie evenly apart.
+template <class T>
+struct DenseRows {
+  DenseRow<T> first;
+  int64_t step;  // in bytes
+
+  ROPEKIT_INLINE DenseRow<T> operator[](int64_t row) const {
+    return {reinterpret_cast<T*>(reinterpret_cast<char*>(first.data) + row * step), first.ahead};
+  }
+  [[nodiscard]] ROPEKIT_INLINE DenseRows from(size_t channel) const {
+    return {{first.data + channel, first.ahead}, step};
+  }
+  // Returns the first row, and drops it.
+  ROPEKIT_INLINE DenseRow<T> next() { return std::exchange(first, (*this)[1]); }
+};
+
+// The heads of one token, or a tile's tokens in one head.
+template <class T, class In = DenseRows<T>>
+struct Run {
+  uint32_t rows;
+  In in;
+  DenseRows<T> out;
+  uint32_t rotation_step = 0;
+  bool streams = false;  // `out` may be written as StreamedRows
 };
 
 // A row of float32 or float64 that is only written, in whole lines, and not read again soon.
@@ -111,6 +181,17 @@ struct AnyRow {
   }
 };
 
+template <class Real>
+struct AnyRows {
+  AnyRow<Real> first;
+  int64_t step;  // in bytes
+  int64_t ahead = 0;
+
+  ROPEKIT_INLINE AnyRow<Real> operator[](int64_t row) const {
+    return {first.data + row * step, first.dtype, first.stride};
+  }
+};
+
 template <class Row>
 ROPEKIT_INLINE Row row_of(const core::View& view, core::Token token, uint32_t head,
                           int64_t ahead = 0) {
@@ -148,7 +229,7 @@ ROPEKIT_INLINE void write_interleaved(const Row& row, size_t channel, uint32_t c
                                       Pairs<Real> pairs) {
   if constexpr (std::is_same_v<Row, DenseRow<device::BFloat16>>) {
     store_bytes(row.data + channel, count * sizeof(uint32_t),
-                round_to_bfloat16(pairs.x) >> 16 | (round_to_bfloat16(pairs.y) & 0xffff0000U));
+                interleave_as_bfloat16(pairs.x, pairs.y));
   } else {
     const uint32_t in_first = core::min(2 * count, kLanes<Real>);
     zip(pairs.x, pairs.y, kEachLane<Vector<Real>>);

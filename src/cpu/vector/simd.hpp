@@ -8,6 +8,8 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define ROPEKIT_INLINE_LAMBDA __attribute__((always_inline))
@@ -55,6 +57,9 @@ ROPEKIT_INLINE Floats widen_halves(Halves halves) {
                     0x09088080, 0x0b0a8080, 0x0d0c8080, 0x0f0e8080};
   return core::bit_cast<Floats>(
       _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bits), core::bit_cast<__m256i>(picks)));
+#elif defined(__aarch64__)
+  return kBrain ? core::bit_cast<Floats>(vshll_n_u16(core::bit_cast<uint16x4_t>(halves), 16))
+                : core::bit_cast<Floats>(vcvt_f32_f16(core::bit_cast<float16x4_t>(halves)));
 #else
   if (kBrain) return core::bit_cast<Floats>(__builtin_convertvector(halves, Words) << 16);
   Floats wide{};
@@ -95,6 +100,8 @@ ROPEKIT_INLINE Halves narrow_to_halves(Floats values) {
     const auto both = core::bit_cast<__m256i>(words);
     return core::bit_cast<Halves>(
         _mm_packus_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1)));
+#elif defined(__aarch64__)
+    return core::bit_cast<Halves>(vmovn_u32(core::bit_cast<uint32x4_t>(words)));
 #else
     return __builtin_convertvector(words, Halves);
 #endif
@@ -103,6 +110,8 @@ ROPEKIT_INLINE Halves narrow_to_halves(Floats values) {
     return core::bit_cast<Halves>(_mm512_maskz_cvtps_ph(0xffff, values, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(__AVX2__)
     return core::bit_cast<Halves>(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__aarch64__)
+    return core::bit_cast<Halves>(vcvt_f16_f32(core::bit_cast<float32x4_t>(values)));
 #else
     Halves halves{};
     for (uint32_t i = 0; i < kLanes<float>; ++i) {
@@ -113,25 +122,43 @@ ROPEKIT_INLINE Halves narrow_to_halves(Floats values) {
   }
 }
 
+// Each word holds a lane of `a`, and above it that of `b`.
+ROPEKIT_INLINE Words interleave_as_bfloat16(Floats a, Floats b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // Both are rounded at once in lanes of 16 bits, and NaNs are left to a branch.
+  if (!core::unlikely(_mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_UNORD_Q)) != 0)) {
+    const auto x = core::bit_cast<__m256i>(a);
+    const auto y = core::bit_cast<__m256i>(b);
+    const __m256i kept = _mm256_blend_epi16(_mm256_srli_epi32(x, 16), y, 0b10101010);
+    const __m256i dropped = _mm256_blend_epi16(x, _mm256_slli_epi32(y, 16), 0b10101010);
+    // The average's top bit is the carry of dropped + 0x7fff + odd.
+    const __m256i bias = (kept & _mm256_set1_epi16(1)) | _mm256_set1_epi16(0x7ffe);
+    return core::bit_cast<Words>(
+        _mm256_add_epi16(kept, _mm256_srli_epi16(_mm256_avg_epu16(dropped, bias), 15)));
+  }
+#endif
+  return round_to_bfloat16(a) >> 16 | (round_to_bfloat16(b) & 0xffff0000U);
+}
+
 // One shuffle of two vectors costs half as much as narrowing each.
 template <size_t... kLane>
 ROPEKIT_INLINE std::pair<Halves, Halves> narrow_both_to_bfloat16(Floats a, Floats b,
                                                                  std::index_sequence<kLane...>) {
-  constexpr size_t kCount = sizeof...(kLane);
 #if defined(__AVX2__) && !defined(__AVX512F__)
-  const auto upper_halves = [](Floats values) ROPEKIT_INLINE_LAMBDA {
-    return _mm256_shuffle_epi8(core::bit_cast<__m256i>(round_to_bfloat16(values)),
-                               _mm256_set1_epi64x(0x0f0e0b0a07060302));
-  };
-  const __m256i by_lane = _mm256_blend_epi32(upper_halves(a), upper_halves(b), 0b11001100);
-  const auto both = core::bit_cast<Vector<uint16_t>>(_mm256_permute4x64_epi64(by_lane, 0b11011000));
+  const __m256i by_lane = _mm256_shuffle_epi8(
+      core::bit_cast<__m256i>(interleave_as_bfloat16(a, b)),
+      _mm256_broadcastsi128_si256(_mm_set_epi64x(0x0f0e0b0a07060302, 0x0d0c090805040100)));
+  const __m256i both = _mm256_permute4x64_epi64(by_lane, 0b11011000);
+  return {core::bit_cast<Halves>(_mm256_castsi256_si128(both)),
+          core::bit_cast<Halves>(_mm256_extracti128_si256(both, 1))};
 #else
+  constexpr size_t kCount = sizeof...(kLane);
   const auto both = __builtin_shufflevector(core::bit_cast<Vector<uint16_t>>(round_to_bfloat16(a)),
                                             core::bit_cast<Vector<uint16_t>>(round_to_bfloat16(b)),
                                             (2 * kLane + 1)..., (2 * (kCount + kLane) + 1)...);
-#endif
   return {__builtin_shufflevector(both, both, kLane...),
           __builtin_shufflevector(both, both, (kCount + kLane)...)};
+#endif
 }
 
 // The values that a store to a 16-bit `dtype` and a load would give. Other types change nothing.
@@ -242,6 +269,17 @@ inline constexpr auto kEachLane = std::make_index_sequence<sizeof(V) / sizeof(V{
 // From (x0 y0 x1 y1 ...) across both vectors to (x0 x1 ...) and (y0 y1 ...).
 template <class V, size_t... kLane>
 ROPEKIT_INLINE void unzip(V& a, V& b, std::index_sequence<kLane...>) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  if constexpr (std::is_same_v<V, Floats>) {  // g++ would take four of the slowest shuffles
+    const auto in_order = [](Floats by_lane) ROPEKIT_INLINE_LAMBDA {
+      return core::bit_cast<Floats>(_mm256_permute4x64_pd(_mm256_castps_pd(by_lane), 0b11011000));
+    };
+    const V odd = in_order(_mm256_shuffle_ps(a, b, 0b11011101));
+    a = in_order(_mm256_shuffle_ps(a, b, 0b10001000));
+    b = odd;
+    return;
+  }
+#endif
   const V even = __builtin_shufflevector(a, b, (2 * kLane)...);
   b = __builtin_shufflevector(a, b, (2 * kLane + 1)...);
   a = even;
@@ -255,22 +293,45 @@ ROPEKIT_INLINE void zip(V& a, V& b, std::index_sequence<kLane...>) {
   a = low;
 }
 
+template <class V, size_t... kLane>
+ROPEKIT_INLINE V swap_neighbours(V values, std::index_sequence<kLane...>) {
+  return __builtin_shufflevector(values, values, (kLane ^ 1)...);
+}
+
+// (a0 a2 ... b1 b3 ...)
+template <class V, size_t... kLane>
+ROPEKIT_INLINE V even_then_odd(V a, V b, std::index_sequence<kLane...>) {
+  return __builtin_shufflevector(a, b, (2 * kLane + 2 * kLane / sizeof...(kLane))...);
+}
+
+template <class V, size_t... kLane>
+ROPEKIT_INLINE V lane_numbers(std::index_sequence<kLane...>) {
+  return V{kLane...};
+}
+
 // Zeroes the lanes from `count` on.
 template <class V>
 ROPEKIT_INLINE V first_lanes(V values, uint32_t count) {
-  for (uint32_t lane = count; lane < sizeof(V) / sizeof(values[0]); ++lane) values[lane] = 0;
-  return values;
+  const auto limit = static_cast<std::remove_reference_t<decltype(values[0])>>(count);
+  return lane_numbers<V>(kEachLane<V>) < limit ? values : V{};
 }
 
-// Halves the vector until one lane is left.
-template <class Real>
-ROPEKIT_INLINE Real sum_of_lanes(Vector<Real> values) {
-  for (uint32_t left = kLanes<Real>; left > 1; left /= 2) {
-    Vector<Real> odd{};
-    unzip(values, odd, kEachLane<Vector<Real>>);
-    values += odd;
+template <class V, size_t... kLane>
+ROPEKIT_INLINE auto add_halves(V values, std::index_sequence<kLane...>) {
+  return __builtin_shufflevector(values, values, kLane...) +
+         __builtin_shufflevector(values, values, (sizeof...(kLane) + kLane)...);
+}
+
+template <class Real, class V>
+ROPEKIT_INLINE Real sum_of_lanes(V values) {
+  constexpr size_t kCount = sizeof(V) / sizeof(Real);
+  if constexpr (kCount == 2) {
+    return values[0] + values[1];
+  } else if constexpr (kCount == 4) {
+    return (values[0] + values[2]) + (values[1] + values[3]);
+  } else {
+    return sum_of_lanes<Real>(add_halves(values, std::make_index_sequence<kCount / 2>{}));
   }
-  return values[0];
 }
 
 }  // namespace ropekit::cpu::ROPEKIT_ISA

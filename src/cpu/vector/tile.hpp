@@ -14,15 +14,15 @@ class Tile {
   // memory is still read in long runs.
   Tile(const core::Job& job, bool head_major)
       : job_(job),
-        stride_(core::ceil_div(job.problem.window.pairs, kLanes<Real>) * kLanes<Real>),
-        capacity_(head_major && fits() && stride_ > 0 ? kCapacity / stride_ : 1) {}
+        stride_(RotationBuffer<Real>::padded(job.problem.window.pairs)),
+        capacity_(head_major && fits() && stride_ > 0 ? kCapacity / stride_ : 1),
+        buffer_(job) {}
 
   // Takes as many tokens of [begin, end) as it can, and returns how many.
   [[gnu::noinline]] uint32_t take(uint32_t begin, uint32_t end) {
     const uint32_t most = core::min(capacity_, end - begin);
     for (uint32_t i = 0; i < most; ++i) {
-      const core::TokenInfo info =
-          core::lookup(job_.problem).locate(job_.problem.tokens.at(begin + i));
+      const core::TokenInfo info = locate(job_.problem.tokens.at(begin + i));
       if (i == 0) first_ = info;
       if (info.action != first_.action || info.token.outer != first_.token.outer) return i;
       if (fits() && info.action == core::TokenAction::rotate) {
@@ -41,12 +41,15 @@ class Tile {
   ROPEKIT_INLINE void for_spans(uint32_t head, uint32_t start, const Body& body) {
     const core::Window& window = job_.problem.window;
     const uint32_t half_block = window.block_pairs.divisor;
+    if (window.pairs == 0) return;
+    if (half_block == window.pairs && fits())
+      return body(Span<Real>{half_block, start, {start, start + half_block}, buffer_.cursor(0)});
     for (uint32_t first = 0; first < window.pairs; first += kCapacity) {
-      const PairRange range{first, core::min(first + kCapacity, window.pairs)};
+      const Range range{first, core::min(first + kCapacity, window.pairs)};
       if (core::unlikely(!fits())) buffer_.fill(job_, first_, head, range, 0);
-      for_blocks(window, range, [&](uint32_t block, PairRange pairs) ROPEKIT_INLINE_LAMBDA {
+      for_blocks(window, range, [&](uint32_t block, Range pairs) ROPEKIT_INLINE_LAMBDA {
         const uint32_t of_x = start + block * half_block + pairs.begin;
-        body(Span<Real>{pairs.end - pairs.begin,
+        body(Span<Real>{pairs.size(),
                         start + 2 * pairs.begin,
                         {of_x, of_x + half_block},
                         buffer_.cursor(pairs.begin - first)});
@@ -56,6 +59,16 @@ class Tile {
 
  private:
   static constexpr uint32_t kCapacity = RotationBuffer<Real>::kCapacity;
+
+  // Most calls have none of these, and their tests would be much of a short token's time.
+  [[nodiscard]] ROPEKIT_INLINE core::TokenInfo locate(core::Token token) const {
+    constexpr core::Features kRare =
+        core::kSlots | core::kCuSeqlens | core::kOffsets | core::kGrid | core::kFractional;
+    // The positions have been checked, so the tests of their range are left out too.
+    using UsualPath = core::FastPath<core::kPositions>;
+    return job_.problem.uses(kRare) ? core::lookup(job_.problem).locate(token)
+                                    : core::lookup<UsualPath>(job_.problem).locate(token);
+  }
 
   // Whether one fill serves all heads. A wider window is rotated in parts, with a fill for each.
   [[nodiscard]] ROPEKIT_INLINE bool fits() const {

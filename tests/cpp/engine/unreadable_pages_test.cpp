@@ -44,7 +44,7 @@ class CpuBetweenUnreadablePages : public Backend {
     return static_cast<std::byte*>(mapping_) + (2 * index + 1) * page_bytes_;
   }
 
-  size_t page_bytes_ = sysconf(_SC_PAGESIZE);
+  size_t page_bytes_ = 2 * sysconf(_SC_PAGESIZE);  // two count as one, so that four heads fit
   size_t mapped_bytes_ = (2 * kMostTensors + 1) * page_bytes_;
   void* mapping_ = mmap(nullptr, mapped_bytes_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 };
@@ -68,14 +68,14 @@ Case dense_case(int32_t dtype, int32_t pairing, int64_t width, Variant variant) 
     arguments.tables.cos = add(table);
     arguments.tables.sin = add(table);
   }
-  arguments.call.q = add({2, 2, width});
+  arguments.call.q = add({2, 4, width});
   arguments.call.k = add({2, 1, width});
   if (variant != Variant::in_place || pairing == ROPEKIT_INTERLEAVED_TO_HALF) {
-    arguments.call.q_out = add({2, 2, width});
+    arguments.call.q_out = add({2, 4, width});
     arguments.call.k_out = add({2, 1, width});
   }
   if (variant == Variant::fused) {
-    arguments.norm.q_weight = add({2 * width});
+    arguments.norm.q_weight = add({4 * width});
     arguments.norm.k_weight = add({width});
     arguments.norm.eps = 1e-6;
     ropekit_store& store = arguments.store;
