@@ -97,6 +97,7 @@ test-aarch64: set-up-build
 	$(cmake) --build build/aarch64-gtest -j $(JOBS) --target install
 	$(call build,aarch64,--toolchain cmake/aarch64.cmake -DROPEKIT_CUDA=OFF -DROPEKIT_TESTS=ON \
 	       -DGTest_DIR="$(CURDIR)/build/aarch64-gtest/usr/lib/cmake/GTest")
+	$(PYTHON) scripts/check_aarch64.py build/aarch64
 	$(ctest) build/aarch64
 
 fuzz: set-up-test

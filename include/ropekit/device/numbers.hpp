@@ -114,6 +114,9 @@ ROPEKIT_INLINE float decode(uint32_t code) {
   asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(half));
   return wide;
 #else
+#if defined(__aarch64__) && !defined(__CUDACC__)
+  if (kFormat == Format::float16) return bit_cast<__fp16>(static_cast<uint16_t>(code));
+#endif
   return CodecOf<kFormat>::decode(code);
 #endif
 }
@@ -144,6 +147,11 @@ ROPEKIT_INLINE uint32_t encode(float low, float high) {
     if (kFormat == Format::e5m2)
       asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
     return codes;
+  } else
+#elif defined(__aarch64__) && !defined(__CUDACC__)
+  if constexpr (kFormat == Format::float16) {
+    const __fp16 halves[] = {static_cast<__fp16>(low), static_cast<__fp16>(high)};
+    return bit_cast<uint32_t>(halves);
   } else
 #endif
   {
