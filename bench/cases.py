@@ -232,6 +232,11 @@ def _cpu_cases() -> Iterator[Case]:
         yield case("long", "llama3", tokens, **_LLAMA, peak_memory=True)
     for tokens, threaded in ((16, False), (4096, False), (4096, True)):
         yield case("fused", "norm-store", tokens, threaded, **_FUSED)
+    yield case("fused", "llama3-qkv", 1024, **_LLAMA, memory="qkv")
+    yield case("fused", "norm-store-8kv", 1024, **_LLAMA, **_FUSED)
+    for pairing, size in product(("half", "interleaved"), (20, 36, 72, 120, 128)):
+        fields = {**_heads(24, 8, size), "dtype": "float32", "pairing": pairing}
+        yield case("widths", f"{pairing}-head{size}", 64, **fields)
     for adapter in _ADAPTERS:
         yield case("adapters", adapter, 4096, adapter=adapter)
     for dtype in ("float32", "bfloat16"):

@@ -111,7 +111,14 @@ def _of_model_form(case: Case) -> Iterator[Target]:
 def _on_cpu(case: Case) -> Iterator[Target]:
     if case.norm:
         yield Target("speed / eager", speedup=2, rival="eager")
+        if case.tokens == 1024:
+            yield Target("time / the plain rotation", 1.8, rival_case="llama3-qkv-1024")
         return
+    if case.dtype != "bfloat16" and case.tokens <= 512:
+        yield Target("time / ggml", 1.0, rival="ggml")
+    if case.group == "widths" and 32 <= case.width < 128:
+        widest = case.name.replace(f"head{case.width}", "head128")
+        yield Target("time / head size 128", 1.5 * case.width / 128, rival_case=widest)
     for subject, suffix in (("ropekit", ""), ("ropekit/tables", ", with tables")):
         if case.group == "in-place" and case.tokens == 4096:
             yield Target(f"time / mul_{suffix}", 1.15, rival="ceiling", subject=subject)

@@ -51,6 +51,7 @@ IMPLEMENTATIONS = {
     "sglang": Implementation("sglang", "sglang", devices=_GPU, cores_per_process=4),
     "vllm": Implementation("vllm", "vllm", devices=_GPU),
     "onnxruntime": Implementation("onnxruntime", "onnxruntime", devices=("cpu",)),
+    "ggml": Implementation("ggml", "ggml-python", devices=("cpu",)),
     "model": Implementation("model", "transformers", ("model",), is_peer=False),
     "diagnosis": Implementation("diagnosis", "ropekit", ("diagnose",), is_peer=False),
 }
