@@ -84,7 +84,7 @@ def main(arguments: list[str] | None = None) -> int:
     if options.command is None:
         return _run(options)
     if options.command == "list":
-        print("\n".join(f"{case.device:5}{case.group:13}{case.name}" for case in CASES))
+        print("\n".join(f"{case.device:5}{case.group:16}{case.name}" for case in CASES))
         return 0
     for results in map(Results.load, options.results):
         if options.command == "show":

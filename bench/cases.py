@@ -49,6 +49,10 @@ class Case:
     fp8: bool = False  # the results and caches, with a scale for each head in GPU memory
     adapter: str | None = None
     layers: int = 1
+    model: str = ""  # a transformers model type, "flux" or "wan"
+    widths: tuple[int, ...] = ()  # its hidden size, and that inside its MLP
+    mode: Literal["forward", "training"] = "forward"
+    compiled: bool = False
     all_threads: bool = False
     host_time: bool = False
     peak_memory: bool = False
@@ -94,7 +98,10 @@ class Case:
         if self.op == "diagnose":
             return replace(self, tokens=64)
         if self.op == "model":
-            return replace(self, tokens=12, q_heads=2, k_heads=1, layers=1)
+            small: dict[str, Any] = {"widths": (64, 64), "grid": self.grid and (2, 3, 2)}
+            return replace(
+                self, tokens=min(self.tokens, 12), q_heads=2, k_heads=1, layers=1, **small
+            )
         return replace(
             self,
             tokens=min(self.tokens, 12),
@@ -143,6 +150,21 @@ _FORMS = {
     "fp8": _STEP | {"fp8": True, "output": "given"},
     "tables-per-head": _heads(32, 32, 128) | {"tables_per_head": True, "norm": "across"},
 }
+_TEXT: dict[str, Any] = {"model": "qwen3", "sequences": 4}
+_MODELS: dict[str, tuple[int, dict[str, Any]]] = {
+    "qwen3-0.6b": (8192, _TEXT | _heads(16, 8, 128) | {"widths": (1024, 3072)}),
+    "qwen3-8b": (8192, _TEXT | _LLAMA | {"widths": (4096, 12288)}),
+    "gemma3-4b": (
+        8192,
+        _TEXT | _heads(8, 4, 256) | {"model": "gemma3_text", "widths": (2560, 10240)},
+    ),
+    "flux": (4608, _heads(24, 24, 128) | {"model": "flux", "layers": 6}),
+    "wan-5b": (
+        8190,
+        _heads(24, 24, 128) | {"model": "wan", "widths": (3072, 14336), "grid": (21, 15, 26)},
+    ),
+}
+_COMPILED_MODELS = ("qwen3-0.6b", "flux", "wan-5b")
 _ADAPTERS = ("aiter", "cambricon", "ascend")
 
 
@@ -206,7 +228,17 @@ def _gpu_cases() -> Iterator[Case]:
     yield case("training", "train", 8192, **_TRAIN, **_LLAMA)
     yield case("training", "train-norm", 8192, **_TRAIN, norm="head")
     yield case("training", "train-wan-norm", 32760, **_TRAIN, **_WAN, norm="across")
-    yield case("training", "model-step", 4096, op="model", **_LLAMA, layers=4, peak_memory=True)
+
+    for name, (tokens, fields) in _MODELS.items():
+        model: dict[str, Any] = {"op": "model", "layers": 4, **fields}
+        yield case("models", f"{name}-forward", tokens, **model)
+        if "sequences" in fields:
+            yield case("models", f"{name}-decode", fields["sequences"], **model)
+        if name in _COMPILED_MODELS:
+            yield case("models-compiled", f"{name}-compiled", tokens, **model, compiled=True)
+        # At a batch of 1, stock Flux's backward pass has failed inside cuBLAS.
+        model.setdefault("sequences", 2 if name == "flux" else 1)
+        yield case("models", f"{name}-training", tokens, **model, mode="training", peak_memory=True)
 
     for adapter in _ADAPTERS:
         yield case("adapters", adapter, 4096, adapter=adapter)

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from bench.cases import Case, cases_on
 from bench.implementations import IMPLEMENTATIONS, PEERS
 from bench.records import Results
-from bench.targets import fastest_peer, targets_of
+from bench.targets import SHARE, fastest_peer, targets_of
 
 Rows = list[list[str]]
 
@@ -26,6 +26,7 @@ def render(results: Results, *, markdown: bool) -> str:
     parts = [f"{machine['hardware']}; {machine['date']}; {versions}."]
     sections = [(title, _figures(results, metric)) for metric, title in _METRICS.items()]
     sections += [
+        ("Whole models, milliseconds per step", _whole_models(results)),
         ("Other calls", _others(results)),
         ("Not measured", _troubles(results)),
         _targets(results),
@@ -85,12 +86,27 @@ def _trouble(results: Results, case: Case, name: str) -> str:
     return ""
 
 
+def _whole_models(results: Results) -> Rows:
+    names = ["stock", "patched", "liger", "floor"]
+    rows = [["case", *names, "share", "stock MB", "patched MB"]]
+    for case in _cases(results):
+        if case.op == "model":
+            variants = [f"model/{name}" for name in names]
+            times = [results.figure(case.name, variant, "us") for variant in variants]
+            peaks = [results.figure(case.name, variant, "peak_bytes") for variant in variants[:2]]
+            figures = [*(time and time / 1e3 for time in times), SHARE.value(results, case)]
+            cells = ["" if figure is None else f"{figure:.2f}" for figure in figures]
+            rows.append([case.name, *cells, *(_number(peak, "peak_bytes") for peak in peaks)])
+    return rows
+
+
 def _others(results: Results) -> Rows:
-    """The variants that have no column: adapters, the whole model and the diagnosis."""
+    """The variants that have no column: adapters and the diagnosis."""
     rows = [["case", "call", "us", "host us", "peak MB"]]
     for record in results.records:
         is_peer = IMPLEMENTATIONS[record.implementation].is_peer
-        if record.figures and not is_peer and record.variant not in _columns(results):
+        has_column = record.variant in _columns(results) or record.implementation == "model"
+        if record.figures and not is_peer and not has_column:
             cells = (_number(record.figures.get(m), m) for m in ("us", "host_us", "peak_bytes"))
             rows.append([record.case, record.variant, *cells])
     return rows

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from bench.cases import STEP_LIMITS, Case
 from bench.implementations import PEERS
@@ -23,6 +24,7 @@ class Target:
     subject: str = "ropekit"
     metric: str = "us"
     unit: float = 1.0
+    floor: str | None = None  # then `speedup` bounds the share of the way from the rival to this
 
     def value(self, results: Results, case: Case) -> float | None:
         """The number that the bound applies to, or None if a part of it was not measured."""
@@ -35,6 +37,9 @@ class Target:
             rival = results.figure(name, self.rival or self.subject, self.metric)
         if own is None or rival is None or rival <= 0:
             return None
+        if self.floor is not None:
+            floor = results.figure(case.name, self.floor, self.metric)
+            return None if floor is None or floor >= rival else (rival - own) / (rival - floor)
         if self.speedup is None:
             return own / rival
         return rival / own if own > 0 else None
@@ -60,7 +65,9 @@ def targets_of(case: Case) -> Iterator[Target]:
     elif case.op == "diagnose":
         yield Target("seconds", 10, subject="diagnosis", unit=1e6)
         yield Target("peak MB", 500, subject="diagnosis", metric="peak_bytes", unit=_MEGABYTE)
-    elif case.op != "model" and not case.adapter:
+    elif case.op == "model":
+        yield from _of_whole_model(case)
+    elif not case.adapter:
         yield from _on_gpu(case) if case.device == "cuda" else _on_cpu(case)
         if case.tokens == 40960:
             tenth = case.name.replace("40960", "4096")
@@ -68,6 +75,23 @@ def targets_of(case: Case) -> Iterator[Target]:
         if case.peak_memory and case.output == "inplace":
             slack = 0 if case.device == "cuda" else 1  # the interpreter touches pages of its own
             yield Target("extra MB", slack, metric="peak_bytes", unit=_MEGABYTE)
+
+
+SHARE = Target(
+    "share", speedup=0.85, subject="model/patched", rival="model/stock", floor="model/floor"
+)
+
+
+def _of_whole_model(case: Case) -> Iterator[Target]:
+    against = partial(Target, at_most=1.0, subject="model/patched")
+    if case.compiled:
+        yield against("time / stock", rival="model/stock")
+        return
+    yield SHARE
+    if case.model not in ("flux", "wan"):
+        yield against("time / Liger", rival="model/liger")
+    if case.peak_memory:
+        yield against("peak memory / stock", rival="model/stock", metric="peak_bytes")
 
 
 def _on_gpu(case: Case) -> Iterator[Target]:

@@ -52,7 +52,9 @@ IMPLEMENTATIONS = {
     "vllm": Implementation("vllm", "vllm", devices=_GPU),
     "onnxruntime": Implementation("onnxruntime", "onnxruntime", devices=("cpu",)),
     "ggml": Implementation("ggml", "ggml-python", devices=("cpu",)),
-    "model": Implementation("model", "transformers", ("model",), is_peer=False),
+    "model": Implementation(
+        "model", "transformers", ("model",), is_peer=False, cores_per_process=4
+    ),
     "diagnosis": Implementation("diagnosis", "ropekit", ("diagnose",), is_peer=False),
 }
 PEERS = [name for name, implementation in IMPLEMENTATIONS.items() if implementation.is_peer]

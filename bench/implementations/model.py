@@ -1,74 +1,103 @@
-"""A training step of a Llama with random weights, with and without ropekit's patch."""
+"""A step of a whole model: stock, with ropekit's patch, with Liger's kernels, and at the floor.
 
-from contextlib import AbstractContextManager, nullcontext
+The floor is the model without its q/k norms and its rotation. Its results are wrong, and no
+prologue can beat its time without also saving a copy.
+"""
+
+import statistics
+import time
+from collections import defaultdict
 from dataclasses import dataclass
-from importlib import import_module
-from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig
+from torch import Tensor
 
-from bench import memory, timing
+from bench import memory, models
+from bench.call import require
 from bench.cases import Case
 from bench.reference import relative_error
 
+_ROUNDS = 3
+_TURN_S = 0.08
 
-def _build(case: Case, device: str) -> tuple[Any, torch.Tensor]:
-    width = case.q_heads * case.head_dim
-    sizes: dict[str, Any] = {
-        "vocab_size": 8 * width,
-        "hidden_size": width,
-        "intermediate_size": 7 * width // 2,
-        "num_hidden_layers": case.layers,
-        "num_attention_heads": case.q_heads,
-        "num_key_value_heads": case.k_heads,
-        "max_position_embeddings": case.tokens,
-        "use_cache": False,
-    }
-    torch.manual_seed(0)
-    build: Any = AutoModelForCausalLM.from_config
-    with torch.device(device):
-        model = build(LlamaConfig(**sizes), dtype=getattr(torch, case.dtype))
-        return model, torch.randint(sizes["vocab_size"], (1, case.tokens))
+
+class _Steps:
+    """The variants of one case. They share a model, and take turns while they are timed."""
+
+    def __init__(self, case: Case, device: str) -> None:
+        self._case, self._device = case, device
+        self._model = models.build(case, device)
+        module = self._model.module
+        self._run = torch.compile(module, fullgraph=True) if case.compiled else module
+        self._seen: dict[str, Tensor] = {}
+        self._figures: dict[str, dict[str, float]] = {}
+
+    def _step(self) -> None:
+        trains = self._case.mode == "training"
+        with torch.set_grad_enabled(trains):
+            output = self._run(**self._model.arguments())[0]
+        if trains:
+            output.square().mean().backward()
+            self._model.module.zero_grad()
+        if self._device == "cuda":
+            torch.cuda.synchronize()
+
+    def error(self, name: str) -> float:
+        """Against the stock model, in the first attention's output. It also warms the step up."""
+        require(name != "liger" or not self._case.compiled, "not timed under torch.compile")
+        require(name == "stock" or "stock" in self._seen, "the stock model fails")
+        seen: list[Tensor] = []
+
+        def keep(module: object, inputs: object, output: Tensor) -> None:
+            seen.append((output[0] if isinstance(output, tuple) else output)[:, -64:].double())
+
+        with models.changed(self._model, name):
+            with torch.no_grad(), self._model.attentions[0].register_forward_hook(keep):
+                self._model.module(**self._model.arguments())
+            self._step()
+        self._seen[name] = seen[0]
+        return 0.0 if name == "floor" else relative_error(seen[0], self._seen["stock"]).item()
+
+    def figures(self, name: str) -> dict[str, float]:
+        if not self._figures:
+            self._measure()
+        return self._figures[name]
+
+    def _measure(self) -> None:
+        times = defaultdict(list)
+        figures: dict[str, dict[str, float]] = {name: {} for name in self._seen}
+        for name in list(self._seen) * _ROUNDS:
+            with models.changed(self._model, name):
+                if self._case.peak_memory and not figures[name]:
+                    figures[name]["peak_bytes"] = memory.peak_of(self._step, self._device)
+                else:
+                    self._step()
+                start = now = time.perf_counter()
+                while now < start + _TURN_S:
+                    self._step()
+                    before, now = now, time.perf_counter()
+                    times[name].append(1e6 * (now - before))
+        self._figures = {
+            name: {"us": statistics.median(times[name]), **figures[name]} for name in figures
+        }
+        del self._model, self._run
+
+
+_steps: dict[Case, _Steps] = {}
 
 
 @dataclass(frozen=True)
-class _TrainingStep:
-    patched: bool
+class _Variant:
+    name: str
 
-    def _applied(self, model: Any) -> AbstractContextManager[Any]:
-        if not self.patched:
-            return nullcontext()
-        patch = import_module("ropekit.integrations.transformers").patch
-        handle: AbstractContextManager[Any] = patch(model)
-        return handle
-
-    @torch.no_grad()
     def error(self, case: Case, device: str) -> float:
-        """Against the model's own rotation, at the first layer's attention output."""
-        model, tokens = _build(case, device)
-        seen = []
-        attention = model.model.layers[0].self_attn
-        attention.register_forward_hook(lambda _module, _inputs, out: seen.append(out[0]))
-        model(tokens)
-        with self._applied(model):
-            model(tokens)
-        return relative_error(seen[-1], seen[0].double()).item()
+        if self.name == "stock":
+            _steps[case] = _Steps(case, device)
+        require(case in _steps, "the stock model fails")
+        return _steps[case].error(self.name)
 
     def measure(self, case: Case) -> dict[str, float]:
-        model, tokens = _build(case, case.device)
-
-        def step() -> None:
-            model(tokens, labels=tokens).loss.backward()
-            model.zero_grad()
-            torch.cuda.synchronize()
-
-        with self._applied(model):
-            step()
-            return {
-                "us": timing.by_wall_clock(step),
-                "peak_bytes": memory.peak_of(step, case.device),
-            }
+        return dict(_steps[case].figures(self.name))
 
 
-VARIANTS = {"model/patched": _TrainingStep(True), "model/unpatched": _TrainingStep(False)}
+VARIANTS = {f"model/{name}": _Variant(name) for name in models.CHANGES}

@@ -2,12 +2,14 @@
 
 import contextlib
 import copy
+import re
 import sys
 
 import torch
 import transformers
 
 VOCABULARY = 128
+QK_NORM = re.compile(r"(\b|_)(q|k|qk|q_b|query|key)_(rms_|layer)?norm|norm_(added_)?[qk]\b")
 
 # Applied to whichever of these settings a model type has. The head size is 32.
 SMALL = {
@@ -76,12 +78,18 @@ def small_model(model_type, device="cpu", dtype=torch.float32, **settings):
     auto = transformers.AutoModelForCausalLM if has_head else transformers.AutoModel
     torch.manual_seed(0)
     model = auto.from_config(config, dtype=dtype).eval()
-    # At their usual size the scores are so flat that a wrong rotation would hardly show.
-    with torch.no_grad():
-        for name, weight in model.named_parameters():
-            if weight.ndim == 2 and any(part in name for part in ("att", "qkv")):
-                weight.normal_(std=weight.shape[1] ** -0.5)
+    sharpen(model)
     return model.to(device)
+
+
+@torch.no_grad()
+def sharpen(model):
+    """With the usual weights a wrong rotation would hardly show, and a wrong norm not at all."""
+    for name, weight in model.named_parameters():
+        if QK_NORM.search(name):
+            weight.normal_(mean=float(name.endswith("weight")), std=0.3)
+        elif weight.ndim == 2 and any(part in name for part in ("att", "qkv")):
+            weight.normal_(std=weight.shape[1] ** -0.5)
 
 
 def tokens(device="cpu", batch=2, length=11):
@@ -111,5 +119,29 @@ def functions_run():
     sys.setprofile(lambda frame, event, _: event == "call" and names.add(frame.f_code.co_name))
     try:
         yield names
+    finally:
+        sys.setprofile(before)
+
+
+@contextlib.contextmanager
+def own_code_run(model):
+    """Collects the names of the q/k norms whose `forward` runs, and of functions that rotate."""
+    norms = {id(module): name for name, module in model.named_modules() if QK_NORM.search(name)}
+    found = set()
+
+    def watch(frame, event, _):
+        if event != "call":
+            return
+        name = frame.f_code.co_name
+        if name == "forward" and id(module := frame.f_locals.get("self")) in norms:
+            if not isinstance(module, torch.nn.Identity):
+                found.add(norms[id(module)])
+        elif re.search(r"apply\w*_ro(t|pe)|rotate_half", name):
+            found.add(name)
+
+    before = sys.getprofile()
+    sys.setprofile(watch)
+    try:
+        yield found
     finally:
         sys.setprofile(before)

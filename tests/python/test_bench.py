@@ -53,12 +53,29 @@ def test_eager_pytorch_passes_the_check(case):
     assert pytorch.VARIANTS["eager"].error(case, "cpu") <= reference.tolerance(case)
 
 
-def test_the_patched_model_matches_the_unpatched_one(device):
-    pytest.importorskip("transformers")
+@pytest.mark.parametrize(
+    "name",
+    ["qwen3-0.6b-decode-4", "gemma3-4b-training-8192", "flux-training-4608", "wan-5b-forward-8190"],
+)
+def test_a_whole_model_runs_stock_patched_and_at_the_floor(name, device, monkeypatch):
+    pytest.importorskip("diffusers" if name.startswith(("flux", "wan")) else "transformers")
     from bench.implementations import model
 
-    case = only_case("model")
-    assert model.VARIANTS["model/patched"].error(case, device) <= reference.tolerance(case)
+    monkeypatch.setattr(model, "_TURN_S", 1e-3)
+    case = GPU_CASES[name].cut()
+    trials = [model.VARIANTS[f"model/{each}"] for each in ("stock", "patched", "floor")]
+    assert all(trial.error(case, device) <= reference.tolerance(case) for trial in trials)
+    seen = model._steps[case]._seen
+    assert not torch.equal(seen["floor"], seen["stock"])
+    assert all(trial.measure(case)["us"] > 0 for trial in trials)
+
+
+def test_the_share_is_of_the_way_from_stock_to_the_floor():
+    name, times = "qwen3-8b-forward-8192", {"stock": 30.0, "patched": 27.0, "floor": 26.0}
+    records = [Record(name, f"model/{v}", "ok", figures={"us": us}) for v, us in times.items()]
+    share = next(targets_of(GPU_CASES[name]))
+    assert share.value(Results("cuda", {}, records), GPU_CASES[name]) == 0.75
+    assert not share.is_met(0.75)
 
 
 def test_the_diagnosis_case_is_diagnosed():

@@ -70,12 +70,12 @@ def run(model, inputs):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_output_keeps_its_bits(case, device, dtype):
+def test_without_the_norms_the_output_keeps_its_bits(case, device, dtype):
     model, inputs = case
     expected, own = run(model.to(device, dtype), inputs)
     assert own
     processors = model.attn_processors
-    with patch(model) as handle:
+    with patch(model, norm=False) as handle:
         got, own = run(model, inputs)
     assert not own
     assert torch.equal(got, expected)

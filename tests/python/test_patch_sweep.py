@@ -48,7 +48,7 @@ def before_and_after(model):
     inputs = inputs_for(model)
     with functions_run() as before:
         expected = model(*inputs)[0]
-    handle = patch(model)
+    handle = patch(model, norm=False)
     with functions_run() as after:
         got = model(*inputs)[0]
     replaced = set().union(*handle.replaced.values())
@@ -93,7 +93,7 @@ def test_the_docs_list_each_model_with_a_rotation_that_stays():
                 continue
             methods = filter(inspect.isfunction, vars(cls).values())
             names = [name for each in methods for name in inspect.unwrap(each).__code__.co_names]
-            if calls_rotation.search("( ".join([*names, ""])) and variant_of(cls) is cls:
+            if calls_rotation.search("( ".join([*names, ""])) and variant_of(cls, True).cls is cls:
                 staying.add(path.parent.name)
     page = (Path(__file__).parents[2] / "docs" / "integrations.md").read_text()
     assert staying

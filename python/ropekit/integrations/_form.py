@@ -15,18 +15,21 @@ from torch import Tensor
 
 # An argument's position or keyword, its kind ("tensor", "pair" or "constant") and constant value.
 Argument: TypeAlias = tuple[int | str, str, Any]
-# A tensor's type, which of its leading dimensions have size 1, and its last dimension.
-Outline: TypeAlias = tuple[torch.dtype, tuple[bool, ...], int]
+# A tensor's type, which of its leading dimensions have size 1, and the shape of one row: its last
+# dimension, or its last three in a table of 2 x 2 matrices.
+Outline: TypeAlias = tuple[torch.dtype, tuple[bool, ...], tuple[int, ...]]
 Form: TypeAlias = tuple[tuple[Argument, ...], tuple[Outline, ...]]
 
 
-def form_of(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Form | None, list[Tensor]]:
-    """A call's form, or None if no probe can reproduce it, and its tensors in order."""
+def split(
+    args: Sequence[Any], kwargs: dict[str, Any], kinds: tuple[type, ...]
+) -> tuple[tuple[Argument, ...] | None, list[Any]]:
+    """A call's arguments, or None if no probe can reproduce them, and its tensors in order."""
     arguments: list[Argument] = []
-    tensors: list[Tensor] = []
+    tensors: list[Any] = []
     given: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
     for key, value in given:
-        if isinstance(value, Tensor):
+        if isinstance(value, kinds):
             arguments.append((key, "tensor", None))
             tensors.append(value)
         elif value is None or isinstance(value, (bool, str)):
@@ -39,23 +42,20 @@ def form_of(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Form | None, l
             tensors.extend(value)
         else:
             return None, tensors
-
-    outlines: list[Outline] = []
-    for tensor in tensors:
-        if tensor.device != tensors[0].device or not (tensor.is_cuda or tensor.is_cpu):
-            return None, tensors
-        if tensor.ndim < 2 or tensor.layout != torch.strided:
-            return None, tensors
-        *leading, width = tensor.shape
-        # `bool(size == 1)` would stay symbolic under torch.compile; a branch does not.
-        ones = tuple([True if size == 1 else False for size in leading])  # noqa: SIM210
-        outlines.append((tensor.dtype, ones, operator.index(width)))
-    return (tuple(arguments), tuple(outlines)), tensors
+    return tuple(arguments), tensors
 
 
 def _is_pair_of_tensors(value: Any) -> bool:
     is_pair = isinstance(value, (tuple, list)) and len(value) == 2
     return is_pair and isinstance(value[0], Tensor) and isinstance(value[1], Tensor)
+
+
+def outline_of(tensor: Any) -> Outline:
+    shape = tuple(tensor.shape)
+    rank = 3 if len(shape) > 4 and shape[-1] == 2 and shape[-2] == 2 else 1
+    # `bool(size == 1)` would stay symbolic under torch.compile; a branch does not.
+    ones = tuple([True if size == 1 else False for size in shape[:-rank]])  # noqa: SIM210
+    return tensor.dtype, ones, tuple([operator.index(size) for size in shape[-rank:]])
 
 
 def call(function: Callable[..., Any], form: Form, tensors: Sequence[Tensor]) -> Any:
@@ -72,6 +72,6 @@ def call(function: Callable[..., Any], form: Form, tensors: Sequence[Tensor]) ->
 
 
 def data_count(form: Form) -> int:
-    """How many tensors come before the tables, which are one complex tensor or two real ones."""
+    """How many tensors come before the tables, which are two that look alike, or else one."""
     outlines = form[1]
-    return len(outlines) - (1 if outlines and outlines[-1][0].is_complex else 2)
+    return len(outlines) - (2 if len(outlines) > 2 and outlines[-1] == outlines[-2] else 1)

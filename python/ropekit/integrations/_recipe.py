@@ -4,36 +4,48 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import ropekit
 
+# Data with all heads in one dimension is cut into heads, since the kernels are tuned for those.
+_HEAD_SIZES = (128, 64)
+_MAX_HEAD_SIZE = 256
+
 
 class Geometry(NamedTuple):
     """What the dimensions before the channels mean: (b)atch, (s)equence and (h)eads."""
 
-    data: str
+    data: str  # "bs" has all heads' channels in one dimension
     table: str
     prefix: bool  # the table is short, and the first tokens don't turn (class and register tokens)
+    per_head: bool = False  # each head has its own rows of the table
 
-    def fits(self, data: Sequence[Tensor], table: Tensor) -> bool:
-        """Whether these sizes relate to each other as they did in the probe."""
-        q, k = data[0].shape, data[-1].shape
+    def fits(self, q: Sequence[int], k: Sequence[int], table: Sequence[int]) -> bool:
+        """Whether these shapes relate to each other as they did in the probe."""
         s = self.data.index("s")
-        rows = table.shape[self.table.index("s")]
+        rows = table[self.table.index("s")]
         if k[s] != q[s] or (rows >= q[s] if self.prefix else rows != q[s]):
             return False
+        if self.per_head:
+            heads = table[self.table.index("h")]
+            if "h" not in self.data:
+                if 2 * heads * table[-1] != q[-1]:
+                    return False
+            elif heads != q[self.data.index("h")] or heads != k[self.data.index("h")]:
+                return False
         if "b" not in self.data:
             return True
-        tables = table.shape[0] if "b" in self.table else 1
+        tables = table[0] if "b" in self.table else 1
         return k[0] == q[0] and (tables == 1 or tables == q[0])
 
 
 class Recipe(NamedTuple):
     geometry: Geometry
+    tables: str  # "cos and sin", "complex", "matrices", "side by side" or "angles"
     pairing: str
     columns: str  # which of a table's columns are read: "all", "first half" or "alternate"
     rotary_dim: int
@@ -42,54 +54,131 @@ class Recipe(NamedTuple):
     clockwise: bool
     rounding: str = "once"
     promote: bool = False  # the result has the tables' wider type, as under autocast
+    narrow_tables: bool = False  # cos and sin are first rounded to the data's type
+    is_exact: bool = True  # the probe saw the function's very bits
+
+    @property
+    def layout(self) -> str:
+        return {"sh": "thd", "bs": "bshd"}.get(self.geometry.data, self.geometry.data + "d")
+
+    def result_type(self, data: torch.dtype, tables: Sequence[Tensor]) -> torch.dtype:
+        return torch.promote_types(data, tables[0].dtype) if self.promote else data
 
 
-def structures(geometry: Geometry, head_size: int, width: int) -> Iterator[Recipe]:
+def structures(geometry: Geometry, size: int, tables: Sequence[Tensor]) -> Iterator[Recipe]:
     """Every recipe that these widths allow, apart from its rounding, commonest first."""
-    readings = [("all", width), ("all", 2 * width), ("first half", width), ("alternate", width)]
-    for clockwise, sine_first, at_end, (columns, rotary_dim), pairing in product(
+    width = tables[0].shape[-1]
+    if len(tables) == 2 or tables[0].is_complex():
+        kinds = [("cos and sin" if len(tables) == 2 else "complex", width)]
+    elif tables[0].ndim > len(geometry.table) + 1:
+        kinds = [("matrices", 2 * tables[0].shape[-3])]
+    else:
+        kinds = [("angles", width), *([("side by side", width // 2)] if width % 2 == 0 else [])]
+    if geometry.per_head and "h" not in geometry.data:
+        size = 2 * width
+    for clockwise, sine_first, at_end, (kind, columns_given), pairing in product(
         (False, True),
         (False, True),
         (False, True),
-        readings,
+        kinds,
         ("half", "interleaved", "interleaved_to_half"),
     ):
-        if rotary_dim % 2 == 0 and rotary_dim + at_end <= head_size:
-            offset = -rotary_dim if at_end else 0
-            yield Recipe(geometry, pairing, columns, rotary_dim, offset, sine_first, clockwise)
+        for columns, factor in (("all", 1), ("all", 2), ("first half", 1), ("alternate", 1)):
+            turned = factor * columns_given
+            if turned % 2 == 0 and turned + at_end <= size:
+                offset = -turned if at_end else 0
+                yield Recipe(
+                    geometry, kind, pairing, columns, turned, offset, sine_first, clockwise
+                )
 
 
-def run(recipe: Recipe, data: Sequence[Tensor], tables: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    geometry = recipe.geometry
-    if len(tables) == 1:
-        tables = torch.view_as_real(tables[0].resolve_conj()).unbind(-1)
-    cos, sin = (tables[1], tables[0]) if recipe.sine_first else tables
+def head_size_of(width: int) -> int:
+    """A size of head into which a flat row can be cut."""
+    sizes = [size for size in _HEAD_SIZES if width > _MAX_HEAD_SIZE and width % size == 0]
+    return sizes[0] if sizes else width
 
-    if "h" in geometry.table:
-        heads = geometry.table.index("h")
-        cos, sin = cos.squeeze(heads), sin.squeeze(heads)
-    if "b" in geometry.table and "b" not in geometry.data:
-        cos, sin = cos[0], sin[0]
+
+def cos_and_sin(
+    recipe: Recipe, tables: Sequence[Tensor], dtype: torch.dtype, tokens: int
+) -> tuple[Tensor, Tensor, int]:
+    """The tables as `apply` takes them, and the rotary_dim. Flat data's head size may be that."""
+    cos, sin = _unpacked(recipe.tables, tables)
+    if recipe.sine_first:
+        cos, sin = sin, cos
+    if recipe.narrow_tables:
+        cos, sin = cos.to(dtype), sin.to(dtype)
+    width = recipe.rotary_dim
     if recipe.columns == "first half":
-        cos, sin = cos[..., : recipe.rotary_dim // 2], sin[..., : recipe.rotary_dim // 2]
+        cos, sin = cos[..., : width // 2], sin[..., : width // 2]
     elif recipe.columns == "alternate":
         cos, sin = cos[..., 0::2], sin[..., 1::2]
     if recipe.clockwise:
         sin = -sin
-    if geometry.prefix:
-        rows = (0, 0, data[0].shape[geometry.data.index("s")] - cos.shape[-2], 0)
-        cos, sin = torch.constant_pad_nd(cos, rows, 1.0), torch.constant_pad_nd(sin, rows, 0.0)
-    if recipe.promote:
-        data = [x.to(torch.promote_types(x.dtype, cos.dtype)) for x in data]
 
-    result = ropekit.apply(
-        *data,
+    geometry = recipe.geometry
+    cos, sin = _arranged(cos, geometry), _arranged(sin, geometry)
+    if geometry.prefix:
+        rows = (0, 0, tokens - cos.shape[-2], 0)
+        cos, sin = torch.constant_pad_nd(cos, rows, 1.0), torch.constant_pad_nd(sin, rows, 0.0)
+    # A GPU's fast kernels read dense rows.
+    if cos.is_cuda and (recipe.columns == "alternate" or recipe.tables == "complex"):
+        cos, sin = cos.contiguous(), sin.contiguous()
+    return cos, sin, width
+
+
+def _unpacked(kind: str, tables: Sequence[Tensor]) -> Sequence[Tensor]:
+    table = tables[0]
+    if kind == "cos and sin":
+        return tables
+    if kind == "complex":
+        return torch.view_as_real(table.resolve_conj()).unbind(-1)
+    if kind == "angles":
+        table = table.to(torch.promote_types(table.dtype, torch.float32))
+        return table.cos(), table.sin()
+    if kind == "side by side":
+        return table.chunk(2, -1)
+    # With a value for each channel, any matrix fits, whether it is a rotation or not.
+    a, b, c, d = table.flatten(-2).unbind(-1)
+    return torch.stack((a, d), -1).flatten(-2), torch.stack((-b, c), -1).flatten(-2)
+
+
+def _arranged(table: Tensor, geometry: Geometry) -> Tensor:
+    letters = geometry.table
+    if geometry.per_head:
+        table = table.transpose(-3, -2) if letters.endswith("hs") else table
+        return table if "b" in letters else table.unsqueeze(0)
+    if "h" in letters:
+        table = table.squeeze(letters.index("h"))
+    return table[0] if "b" in letters and "b" not in geometry.data else table
+
+
+def cut_into_heads(recipe: Recipe, width: int, cos: Tensor, sin: Tensor) -> tuple[int, Any, Any]:
+    """The head size for flat data of this width, and the tables for such heads."""
+    if recipe.geometry.per_head:
+        return width // cos.shape[2], cos, sin
+    size = head_size_of(width)
+    if size == width or recipe.pairing != "interleaved" or recipe.rotary_dim != width:
+        return width, cos, sin
+    if cos.ndim == 2:
+        cos, sin = cos.unsqueeze(0), sin.unsqueeze(0)
+    return size, cos.unflatten(-1, (width // size, -1)), sin.unflatten(-1, (width // size, -1))
+
+
+def run(recipe: Recipe, x: Tensor, tables: Sequence[Tensor]) -> Tensor:
+    """The recipe on one tensor, for the probe."""
+    cos, sin, width = cos_and_sin(recipe, tables, x.dtype, x.shape[recipe.geometry.data.index("s")])
+    data = x.to(recipe.result_type(x.dtype, tables))
+    if recipe.geometry.data == "bs":
+        size, cos, sin = cut_into_heads(recipe, x.shape[-1], cos, sin)
+        data, width = data.unflatten(-1, (-1, size)), min(width, size)
+    result: Tensor = ropekit.apply(
+        data,
         cos=cos,
         sin=sin,
-        layout=geometry.data + "d" if "b" in geometry.data else "thd",
+        layout=recipe.layout,
         pairing=recipe.pairing,
-        rotary_dim=recipe.rotary_dim,
+        rotary_dim=width,
         rotary_offset=recipe.rotary_offset,
         rounding=recipe.rounding,
     )
-    return (result,) if len(data) == 1 else tuple(result)
+    return result.reshape(x.shape)

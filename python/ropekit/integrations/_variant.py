@@ -1,4 +1,4 @@
-"""The subclass that a patched object takes on, whose methods call stand-ins.
+"""The subclass that a patched object takes on, whose methods are rewritten copies.
 
 The change lives in the object's class and not in bound methods, so it follows the object through
 deep copies, pickles and the shallow copies that `torch.nn.DataParallel` makes.
@@ -6,13 +6,23 @@ deep copies, pickles and the shallow copies that `torch.nn.DataParallel` makes.
 
 from __future__ import annotations
 
+import functools
 import inspect
 from types import FunctionType, MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
+from ropekit.integrations._reads import origin_of
+from ropekit.integrations._report import logs, note, running, trace_as
 from ropekit.integrations._rewrite import rewrite
+
+
+class Variant(NamedTuple):
+    cls: type  # the patched subclass, or the class itself if it has nothing to replace
+    refusals: frozenset[str]
+
 
 _variants: dict[tuple[Any, ...], type] = {}
 
@@ -21,29 +31,37 @@ def rotations_replaced(cls: type) -> tuple[str, ...]:
     return getattr(cls, "_ropekit_replaced", ())
 
 
-def variant_of(cls: type) -> type:
-    """The patched subclass, or ``cls`` itself if it is patched or has nothing to replace."""
-    if rotations_replaced(cls):
-        return cls
-    methods: dict[str, FunctionType] = {}
+def variant_of(cls: type, norm: bool) -> Variant:
+    """That of a class as it is now. If it is patched already, that of the class that it was."""
+    patched = next((base for base in cls.__mro__ if "_ropekit_replaced" in vars(base)), None)
+    if patched is not None:
+        variant = variant_of(patched.__bases__[0], norm)
+        if variant.cls is patched:
+            return variant._replace(cls=cls)
+        return variant_of(original_class(cls), norm)
+
+    methods: dict[str, Any] = {}
+    key: list[Any] = [cls, norm]
     names: set[str] = set()
+    refusals: frozenset[str] = frozenset()
     own = (base for base in cls.__mro__ if base not in (torch.nn.Module, object))
     for attribute in sorted({name for base in own for name in vars(base)} - {"__init__"}):
         method = inspect.getattr_static(cls, attribute)
         if isinstance(method, FunctionType):
-            copy, replaced = rewrite(method)
-            if replaced:
-                methods[attribute] = copy
-                names |= replaced
+            copy = rewrite(method, norm)
+            refusals |= copy.refusals
+            if copy.rotations:
+                methods[attribute] = _entry(cls, attribute, method, copy.function)
+                names.update(rotation.name for rotation in copy.rotations)
+                key += [method, method.__code__, copy.rotations]
     if not methods:
-        return cls
+        return Variant(cls, refusals)
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
-        return _blank, (cls,), *object.__reduce_ex__(self, max(protocol, 2))[2:]
+        return _blank, (cls, norm), *object.__reduce_ex__(self, max(protocol, 2))[2:]
 
     # One class for all equal rewrites keeps torch.compile's guards valid between patches.
-    key = (cls, *(inspect.unwrap(method).__code__ for method in methods.values()))
-    if key not in _variants:
+    if tuple(key) not in _variants:
         # Libraries find layers by their class's name, so that stays.
         members = {
             **methods,
@@ -52,13 +70,44 @@ def variant_of(cls: type) -> type:
             "__reduce_ex__": reduce,
             "_ropekit_replaced": tuple(sorted(names)),
         }
-        _variants.setdefault(key, type(cls.__name__, (cls,), members))
-    return _variants[key]
+        _variants.setdefault(tuple(key), type(cls.__name__, (cls,), members))
+    return Variant(_variants[tuple(key)], refusals)
 
 
-def _blank(cls: type) -> Any:
+def _entry(cls: type, name: str, original: FunctionType, copy: FunctionType) -> FunctionType:
+    """A method that runs the copy, for as long as the class still has the original."""
+    code = original.__code__
+
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        current = getattr(cls, name)
+        if is_dynamo_compiling():
+            trace_as(cls)
+            if current is original:
+                return copy(self, *args, **kwargs)
+            note(name, "", "it was replaced after the patch")
+            return current(self, *args, **kwargs)
+        outer, running.log = running.log, logs.setdefault(self, {})
+        try:
+            if current is original and original.__code__ is code:
+                return copy(self, *args, **kwargs)
+            note(name, "", f"it was replaced after the patch, by {origin_of(current)}")
+            return current(self, *args, **kwargs)
+        finally:
+            running.log = outer
+
+    # torch.compile limits the recompilations of each code object, so each method gets its own.
+    method.__code__ = method.__code__.replace(co_name=name)
+    return functools.update_wrapper(method, original)  # type: ignore[return-value]
+
+
+@functools.lru_cache(maxsize=1)
+def _variant_for_copies(cls: type, norm: bool, _: int) -> type:
+    return variant_of(cls, norm).cls
+
+
+def _blank(cls: type, norm: bool = False) -> Any:
     """Pickles of patched models name this function and its module, so neither may move."""
-    return object.__new__(variant_of(cls))
+    return object.__new__(_variant_for_copies(cls, norm, len(_variants)))
 
 
 def original_class(cls: type) -> type:

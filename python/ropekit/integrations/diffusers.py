@@ -3,15 +3,14 @@
 from typing import Any
 
 import torch
-from diffusers.models.modeling_utils import ModelMixin
 
 from ropekit.integrations._patch import Patch
 
 __all__ = ["patch"]
 
 
-def patch(model: Any) -> Patch:
-    """Replaces the rotation of a model, or of a pipeline's diffusers models, at once.
+def patch(model: Any, *, norm: bool = True) -> Patch:
+    """Patches a model, or all of a pipeline's models, with its text encoders.
 
     It works as `ropekit.integrations.transformers.patch` does. Attention processors that are set
     afterwards are not patched.
@@ -23,9 +22,10 @@ def patch(model: Any) -> Patch:
     if isinstance(model, torch.nn.Module):
         roots = {"": model}
     elif hasattr(model, "components"):
-        roots = {name: m for name, m in model.components.items() if isinstance(m, ModelMixin)}
+        parts = model.components.items()
+        roots = {name: part for name, part in parts if isinstance(part, torch.nn.Module)}
     else:
         raise TypeError(
             f"model must be a torch.nn.Module or a pipeline, but got {type(model).__name__}"
         )
-    return Patch(type(model).__name__, roots)
+    return Patch(type(model).__name__, roots, norm)
