@@ -28,7 +28,7 @@ _PYTEST = ["pytest", "pytest-xdist"]
 _TEST = [*_BENCH, "transformers>=5.17", *_PYTEST, "hypothesis", "onnx"]
 # Tests that use these are skipped without them, so they never force an installation.
 _ONNX = ["onnxruntime", "onnxscript"]
-OPTIONAL = ["diffusers>=0.43", "gguf", *_ONNX]
+OPTIONAL = ["diffusers>=0.43", "gguf", "peft", "accelerate", *_ONNX]
 PACKAGES = {
     "bench": _BENCH,
     "test": _TEST,

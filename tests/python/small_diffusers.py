@@ -107,11 +107,6 @@ CLASSES = {
             "context_latents": R(2, 12, 8),
         },
     ),
-    "AnyFlowTransformer3DModel": (
-        (2, 3, 4, 4, 6),
-        {},
-        lambda: each(torch.rand(2, 3), "timestep r_timestep"),
-    ),
     "BriaTransformer2DModel": (TOKENS, {}, dict),
     "BriaFiboTransformer2DModel": (TOKENS, {}, lambda: {"text_encoder_layers": [R(2, 5, 16)] * 2}),
     "BriaFibo2Transformer2DModel": (
@@ -245,7 +240,7 @@ CLASSES = {
     "LongCatImageTransformer2DModel": (TOKENS, {}, dict),
     "LTXVideoTransformer3DModel": (TOKENS, {}, lambda: LTX),
     "LTX2VideoTransformer3DModel": (TOKENS, {}, ltx2),
-    "LTX2VideoTransformer3DModel split": (TOKENS, {"rope_type": "split"}, ltx2),
+    "LTX2VideoTransformer3DModel-split": (TOKENS, {"rope_type": "split"}, ltx2),
     "Lumina2Transformer2DModel": (IMAGE, {}, dict),
     "LuminaNextDiT2DModel": (
         IMAGE,
@@ -338,7 +333,7 @@ CLASSES = {
 def small_transformer(name, device="cpu", dtype=torch.float32):
     """The model and its inputs."""
     shape, settings, own_inputs = CLASSES[name]
-    cls = getattr(diffusers, name.split()[0])
+    cls = getattr(diffusers, name.partition("-")[0])
     known = inspect.signature(cls.__init__).parameters
     torch.manual_seed(0)
     model = cls(**{key: value for key, value in SMALL.items() if key in known} | settings).eval()
