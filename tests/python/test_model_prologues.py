@@ -60,10 +60,10 @@ def layer(monkeypatch, x, at):
         attention = randomised(getattr(code, f"{prefix}Attention")(config, 0), x.device)
         embedding = getattr(code, rotary or f"{prefix}RotaryEmbedding")(config).to(x.device)
         if family == "deepseek_v4":
-            tables = {"main": embedding(x, positions, "main")}
+            tables, mask = {"main": embedding(x, positions, "main")}, {"sliding_attention": None}
         else:
-            tables = embedding(x, positions)
-        call = {"position_embeddings": tables, "attention_mask": None, "position_ids": positions}
+            tables, mask = embedding(x, positions), None
+        call = {"position_embeddings": tables, "attention_mask": mask, "position_ids": positions}
         found = inputs_of_attention(attention, x, **call)
         return attention, [y.transpose(1, 2) for y in found]
 

@@ -108,7 +108,7 @@ def test_a_configs_rope_parameters_serve_as_the_scaling():
         ({"theta": "big"}, TypeError, 'theta must be a number, but got "big"'),
         ({"theta": object()}, TypeError, "theta: .*object"),
         ({"pairing": "neox"}, ValueError, 'pairing must be one of "half".*"neox"'),
-        ({"rotary_dim": 0}, ValueError, "rotary_dim must be in"),
+        ({"rotary_dim": -2}, ValueError, "rotary_dim must be in"),
         ({"rotary_dim": 33}, ValueError, "rotary_dim must be positive and even"),
         ({"blocks": 0}, ValueError, "blocks must be in"),
         ({"axes": [0, 1]}, ValueError, "axes must have one value per pair, 32 .*has 2"),

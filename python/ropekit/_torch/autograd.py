@@ -14,7 +14,7 @@ from ropekit._arrays import Array, index_of
 from ropekit._call import FIELDS, Call, Pair, replace
 from ropekit._torch import arguments, derivatives, internals, routes
 from ropekit._torch.derivatives import DIFFERENTIABLE
-from ropekit._torch.operands import has_norm, narrowed, operands_of, table_of, without_tables
+from ropekit._torch.operands import OWN_FIELDS, narrowed, operands_of, table_of, without_tables
 from ropekit._torch.schemas import INPUTS
 
 
@@ -24,9 +24,13 @@ def _getter(names: Iterable[str], among: tuple[str, ...] = FIELDS) -> Callable[[
 
 # A function keeps a call in pieces, since its tensors must go through save_for_backward.
 _DATA, _FLAGS = ("q", "k"), ("adjoint", "inplace")
-_OTHER_TENSORS = tuple(name for name in INPUTS if name not in _DATA)
+_PARAMETERS = tuple(name + ending for ending in OWN_FIELDS[1:] for name in _DATA)
+_OF_ANGLES = tuple(name for name in INPUTS if name not in _DATA + _PARAMETERS)
+_OTHER_TENSORS = _OF_ANGLES + _PARAMETERS
+_NO_PARAMETERS = (None,) * len(_PARAMETERS)
 _SETTINGS = tuple(name for name in FIELDS if name not in INPUTS + _FLAGS)
 _other_tensors_of, _settings_of = _getter(_OTHER_TENSORS), _getter(_SETTINGS)
+_angle_tensors_of = _getter(_OF_ANGLES)
 _in_field_order = _getter(FIELDS, among=_DATA + _OTHER_TENSORS + _FLAGS + _SETTINGS)
 differentiable_of = _getter(DIFFERENTIABLE)
 _learnable_of = _getter(name for name in DIFFERENTIABLE if name not in _DATA)
@@ -68,8 +72,8 @@ class RotateLinear(internals.SingleLevelFunction):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Array, call: Call) -> Pair:
         results = _core.rotate(call)
-        ctx.save_for_backward(*_other_tensors_of(call))
-        ctx.rest = (not call.adjoint, False, *_settings_of(call))
+        ctx.save_for_backward(*_angle_tensors_of(call))
+        ctx.rest = (*_NO_PARAMETERS, not call.adjoint, False, *_settings_of(call))
         ctx.set_materialize_grads(False)
         return results
 
@@ -171,7 +175,8 @@ def rotate(call: Call) -> Pair:
 
 def _is_linear(call: Call) -> bool:
     """Whether q and k need a gradient, and nothing else does or depends on them."""
-    if has_norm(call) or has_norm(call, "k"):
+    has_weight = call.q_weight is not None or call.k_weight is not None
+    if has_weight or call.q_without_weight or call.k_without_weight:
         return False
     if call.rope is None and need_gradient(_learnable_of(call)):
         return False

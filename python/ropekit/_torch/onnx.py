@@ -164,5 +164,5 @@ def _frequencies_and_amplitude(
         raise ValueError(
             "seq_len must be a constant to export dynamic NTK to ONNX; or pass apply the angles"
         )
-    is_long = torch.zeros((), dtype=torch.int64, device=device) + seq_len >= switch
+    is_long: Any = torch.zeros((), dtype=torch.int64, device=device) + seq_len >= switch
     return torch.where(is_long, constant(long, device), constant(short, device))
