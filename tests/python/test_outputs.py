@@ -150,6 +150,7 @@ def exported(inputs, folder):
 
 TRACERS = {
     "compile": lambda *_: torch.compile(Quantize(), fullgraph=True, backend="aot_eager"),
+    "inductor": lambda *_: torch.compile(Quantize(), fullgraph=True),
     "export": exported,
 }
 
