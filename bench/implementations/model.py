@@ -8,6 +8,8 @@ import statistics
 import time
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,6 +23,15 @@ _ROUNDS = 3
 _TURN_S = 0.08
 
 
+def _compiled(module: Any, name: str) -> Any:
+    def run(**inputs: Any) -> Any:
+        return module(**inputs)
+
+    # torch.compile keeps its graphs by code object, and each variant must have its own.
+    run.__code__ = run.__code__.replace(co_name=f"{name}_{type(module).__name__}")
+    return torch.compile(run, fullgraph=True)
+
+
 class _Steps:
     """The variants of one case. They share a model, and take turns while they are timed."""
 
@@ -28,14 +39,14 @@ class _Steps:
         self._case, self._device = case, device
         self._model = models.build(case, device)
         module = self._model.module
-        self._run = torch.compile(module, fullgraph=True) if case.compiled else module
+        self._runs = {n: _compiled(module, n) if case.compiled else module for n in models.CHANGES}
         self._seen: dict[str, Tensor] = {}
         self._figures: dict[str, dict[str, float]] = {}
 
-    def _step(self) -> None:
+    def _step(self, name: str) -> None:
         trains = self._case.mode == "training"
         with torch.set_grad_enabled(trains):
-            output = self._run(**self._model.arguments())[0]
+            output = self._runs[name](**self._model.arguments())[0]
         if trains:
             output.square().mean().backward()
             self._model.module.zero_grad()
@@ -54,7 +65,7 @@ class _Steps:
         with models.changed(self._model, name):
             with torch.no_grad(), self._model.attentions[0].register_forward_hook(keep):
                 self._model.module(**self._model.arguments())
-            self._step()
+            self._step(name)
         self._seen[name] = seen[0]
         return 0.0 if name == "floor" else relative_error(seen[0], self._seen["stock"]).item()
 
@@ -67,20 +78,21 @@ class _Steps:
         times = defaultdict(list)
         figures: dict[str, dict[str, float]] = {name: {} for name in self._seen}
         for name in list(self._seen) * _ROUNDS:
+            step = partial(self._step, name)
             with models.changed(self._model, name):
                 if self._case.peak_memory and not figures[name]:
-                    figures[name]["peak_bytes"] = memory.peak_of(self._step, self._device)
+                    figures[name]["peak_bytes"] = memory.peak_of(step, self._device)
                 else:
-                    self._step()
+                    self._step(name)
                 start = now = time.perf_counter()
                 while now < start + _TURN_S:
-                    self._step()
+                    self._step(name)
                     before, now = now, time.perf_counter()
                     times[name].append(1e6 * (now - before))
         self._figures = {
             name: {"us": statistics.median(times[name]), **figures[name]} for name in figures
         }
-        del self._model, self._run
+        del self._model, self._runs
 
 
 _steps: dict[Case, _Steps] = {}

@@ -201,9 +201,9 @@ CLASSES = {
     ),
     "HunyuanVideoFramepackTransformer3DModel": (
         VIDEO,
-        {**NO_GUIDANCE, "has_clean_x_embedder": True},
+        {**NO_GUIDANCE, "has_clean_x_embedder": True, "has_image_proj": True},
         lambda: {
-            "image_embeds": None,
+            "image_embeds": R(2, 5, 1152),
             "indices_latents": torch.arange(3),
             **each(R(2, 4, 4, 4, 6), "latents_clean latents_history_2x latents_history_4x"),
             **each(torch.arange(4), "indices_latents_clean indices_latents_history_2x"),

@@ -8,7 +8,7 @@ import torch
 
 diffusers = pytest.importorskip("diffusers")
 
-from small_models import functions_run  # noqa: E402
+from small_models import functions_run, small_model  # noqa: E402
 
 from ropekit.integrations.diffusers import patch  # noqa: E402
 
@@ -124,10 +124,12 @@ def test_it_compiles_to_one_graph(case):
     assert "ops.ropekit" in graphs[0].print_readable(print_output=False)
 
 
-def test_a_pipeline_has_each_of_its_transformers_patched():
+def test_a_pipeline_has_its_transformers_and_its_text_encoder_patched():
     parts = {"transformer": wan()[0], "transformer_2": wan()[0], "scheduler": None}
+    parts["text_encoder"] = small_model("qwen3")
     handle = patch(types.SimpleNamespace(components=parts))
     assert {"transformer.blocks.0.attn1", "transformer_2.blocks.1.attn1"} <= set(handle.replaced)
+    assert "text_encoder.model.layers.0.self_attn" in handle.replaced
 
 
 def test_other_things_are_refused():

@@ -175,7 +175,8 @@ def assert_unchanged(model, change=contextlib.nullcontext, length=12):
     with change():
         expected = results_and_gradients(model, given)
     with patch(model) as handle:
-        model(*inputs())
+        for _ in range(3):  # later calls take shortcuts, which must notice the change too
+            model(*inputs())
         with change():
             got = results_and_gradients(model, given)
     for ours, theirs in zip([*got[0], *got[1]], [*expected[0], *expected[1]], strict=True):
@@ -254,7 +255,8 @@ def test_writes_and_escapes_see_real_tensors(cls, mode):
     with mode():
         expected = model(*inputs())
         patch(model)
-        torch.testing.assert_close(model(*inputs()), expected)
+        for _ in range(3):
+            torch.testing.assert_close(model(*inputs()), expected)
 
 
 def test_a_norm_under_no_grad_gets_no_gradient():

@@ -44,11 +44,11 @@ COMPLEX = {"deepseek_v2", "llama4_text"}
 
 
 @torch.no_grad()
-def before_and_after(model):
+def before_and_after(model, norm):
     inputs = inputs_for(model)
     with functions_run() as before:
         expected = model(*inputs)[0]
-    handle = patch(model, norm=False)
+    handle = patch(model, norm=norm)
     with functions_run() as after:
         got = model(*inputs)[0]
     replaced = set().union(*handle.replaced.values())
@@ -59,13 +59,13 @@ def before_and_after(model):
 
 @pytest.mark.parametrize("model_type", SWEEP)
 def test_float32_logits_do_not_move(model_type, device):
-    got, expected = before_and_after(small_model(model_type, device))
+    got, expected = before_and_after(small_model(model_type, device), norm=True)
     torch.testing.assert_close(got, expected, rtol=0, atol=2e-5)
 
 
 @pytest.mark.parametrize("model_type", SWEEP)
 def test_bfloat16_logits_keep_their_bits(model_type):
-    got, expected = before_and_after(small_model(model_type, dtype=torch.bfloat16))
+    got, expected = before_and_after(small_model(model_type, dtype=torch.bfloat16), norm=False)
     tolerance = 2**-7 * expected.abs().max().item() if model_type in COMPLEX else 0
     torch.testing.assert_close(got, expected, rtol=0, atol=tolerance)
 

@@ -78,6 +78,7 @@ def assert_fused_and_unchanged(model, run, stays=None):
     with own_code_run(model) as before:
         expected, gradients = step()
     handle = patch(model)
+    step()  # later calls take shortcuts
     got, got_gradients = step()
     with own_code_run(model) as after, torch.no_grad():
         without_autograd = output_of(run())
@@ -119,6 +120,8 @@ def test_transformers(model_type, dtype, device):
 def test_a_transformers_attention_layer(model_type):
     folder, name = LAYERS[model_type].split(".")
     cls = getattr(importlib.import_module(f"transformers.models.{folder}.modeling_{folder}"), name)
+    if model_type.startswith("pe_"):  # the others' configs need timm
+        model_type = "pe_audio_encoder"
     config = small_config(model_type, **({"num_heads": 2} if "vision" in model_type else {}))
     config._attn_implementation = "sdpa"
     torch.manual_seed(0)

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import types
 
 import pytest
 import torch
@@ -138,6 +139,33 @@ def test_it_compiles_whole_and_trains(device):
     torch.testing.assert_close(gradients(compile_counting(model, graphs)), expected)
     assert len(graphs) == 1
     assert_all_fused(handle)
+
+
+@torch.no_grad()
+def test_a_model_that_has_run_compiled_takes_up_the_patch():
+    model, graphs = small_model("qwen3", num_hidden_layers=1), []
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend=lambda g, _: graphs.append(g.code) or g, fullgraph=True)
+    for _ in range(2):
+        compiled(tokens(), use_cache=False)
+    patch(model)
+    compiled(tokens(), use_cache=False)
+    assert ["ops.ropekit" in graph for graph in graphs] == [False, True]
+
+
+def test_a_rotation_that_kernels_swaps_in_is_followed():
+    model = small_model("qwen3", num_hidden_layers=1)
+    wrappers = getattr(model.model.layers[0].self_attn, "_kernel_funcs", None)
+    if not wrappers:
+        pytest.skip("needs the package kernels")
+    handle = patch(model)
+    rotated = model(tokens()).logits
+    for wrapper in wrappers.values():
+        wrapper.forward = types.MethodType(lambda self, q, k, cos, sin: (q, k), wrapper)
+    got = model(tokens()).logits
+    assert "kernels" in handle.summary()
+    handle.undo()
+    assert torch.equal(got, model(tokens()).logits) and not torch.allclose(got, rotated)
 
 
 def _shard_and_compare(rank, store):

@@ -22,16 +22,20 @@ PROPERTIES = ("shape", "dtype", "device", "ndim", "size", "dim")
 class Deferred:
     """Pieces that are joined along the dimension ``along``."""
 
+    value: Tensor | None = None
+    narrow: Tensor | None = None  # the value in autocast's type
+    # A view is computed as that view of its base, so that the two share their memory.
+    base: Deferred | None = None
+    step: Any = None
+
     def __init__(
         self, pieces: Sequence[Piece], shape: Any, dtype: torch.dtype, along: int = 0
     ) -> None:
         self.pieces, self.shape, self.dtype, self.along = pieces, shape, dtype, along
-        self.device = pieces[0].raw.device
-        self.value: Tensor | None = None
-        self.narrow: Tensor | None = None  # the value in autocast's type
-        # A view is computed as that view of its base, so that the two share their memory.
-        self.base: Deferred | None = None
-        self.step: Any = None
+
+    @property
+    def device(self) -> torch.device:
+        return self.pieces[0].raw.device if self.value is None else self.value.device
 
     @property
     def ndim(self) -> int:
@@ -116,6 +120,13 @@ class Deferred:
         return _apply(self.get(), name, args, kwargs)
 
     def transpose(self, *args: Any, **kwargs: Any) -> Any:
+        # Most models swap heads and tokens here, in every layer, so that case is spelled out.
+        if args == (1, 2) and self.value is None and self.base is None and len(self.pieces) == 1:
+            raw, version, norm, span, turn = self.pieces[0][:5]
+            if span == (3,) and turn is None:
+                raw = raw.transpose(1, 2)
+                piece = Piece(raw, version, norm, span)
+                return self._view((piece,), raw.shape, 0, ("transpose", args, kwargs))
         return self._follow("transpose", args, kwargs)
 
     def permute(self, *args: Any, **kwargs: Any) -> Any:
@@ -167,6 +178,11 @@ def force(value: Any) -> Any:
 
 def settle(*values: Any) -> tuple[Any, ...]:
     """`force` for several values, of which q and k then share one launch."""
+    for value in values:
+        if type(value) is not Tensor:
+            break
+    else:
+        return values
     waiting = None
     for value in values:
         if not isinstance(value, Deferred) or value is waiting or len(value.pieces) != 1:

@@ -48,6 +48,19 @@ def is_join(call: Any) -> bool:
     return not is_starred and all(keyword.arg == "dim" for keyword in call.keywords)
 
 
+def _is_continued(tree: ast.AST, statement: Any, rotation: ast.AST) -> bool:
+    targets = getattr(statement, "targets", [])
+    if any(isinstance(target, ast.Subscript) for target in targets):
+        return True
+    names = names_in(targets)
+    for node in ast.walk(tree):
+        if (is_norm(node) or is_join(node)) and node.end_lineno >= statement.lineno:  # type: ignore[attr-defined]
+            inside = list(ast.walk(node))
+            if rotation in inside or (node not in ast.walk(statement) and names & names_in([node])):
+                return True
+    return False
+
+
 def _is_attention(value: ast.expr) -> bool:
     """Whether it is a call that makes a new tensor from q and k."""
     return isinstance(value, ast.Call) and bool(_ATTENTION.search(ast.unparse(value.func)))
@@ -135,6 +148,13 @@ class Flow:
                     self._aliases |= targets
         self._aliases |= self.carriers
         self._mark_all(tree)
+        self._continued = {
+            node
+            for statement in ast.walk(tree)
+            if isinstance(statement, (ast.Assign, ast.Return))
+            for node in ast.walk(statement)
+            if is_rotation(node) and _is_continued(tree, statement, node)
+        }
 
     def _sources(self, node: ast.AST) -> Iterator[str]:
         """The variables that a value may be a view, a norm or a rotation of."""
@@ -178,6 +198,10 @@ class Flow:
             is_projection = bool(re.search(r"proj|(^|_)to_|^w[qkv]$|^[qkv]$", call.func.attr))
             return is_projection and self._aliases.isdisjoint(self._sources(call.args[0]))
         return call.func.attr in _PURE_METHODS
+
+    def continues(self, rotation: ast.AST) -> bool:
+        """Whether a norm or a join may follow this call, and so share its kernel."""
+        return rotation in self._continued
 
     def carries(self, node: ast.AST) -> bool:
         """Whether an expression is, or may be, on the way to a rotation or just after one."""

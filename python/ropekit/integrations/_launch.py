@@ -33,7 +33,7 @@ class Piece(NamedTuple):
     """A tensor, and the steps that are still to be done to it."""
 
     raw: Tensor
-    version: int
+    version: int | None
     norm: Norm | None = None
     span: tuple[int, ...] = ()  # the dimensions of `raw` that the norm's weight covers
     turn: Turn | None = None
@@ -42,8 +42,8 @@ class Piece(NamedTuple):
     round_between: bool = False
 
 
-def version_of(tensor: Tensor) -> int:
-    return 0 if is_compiling() or tensor.is_inference() else tensor._version
+def version_of(tensor: Tensor) -> int | None:
+    return None if is_compiling() or tensor.is_inference() else tensor._version
 
 
 def is_traced(*tensors: Tensor | None) -> bool:
@@ -55,8 +55,8 @@ def compute(pieces: Sequence[Piece], dim: int, shape: Any, dtype: torch.dtype) -
     """The pieces' results, joined along a dimension."""
     first = pieces[0]
     if len(pieces) == 1 and first.raw.dtype == dtype:
-        return _shaped(routes.rotate(_call(first))[0], first)
-    calls = [_call(piece) if piece.norm or piece.turn else Call(piece.raw) for piece in pieces]
+        return _shaped(routes.rotate(call_of(first))[0], first)
+    calls = [call_of(piece) if piece.norm or piece.turn else Call(piece.raw) for piece in pieces]
     if is_compiling() or any(is_traced(*differentiable_of(call)) for call in calls):
         parts = [_traced(c, piece, dtype) for c, piece in zip(calls, pieces, strict=True)]
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
@@ -99,7 +99,7 @@ def can_share_a_call(q: Piece, k: Piece) -> bool:
 
 
 def compute_both(q: Piece, k: Piece) -> tuple[Tensor, Tensor]:
-    results = routes.rotate(_call(q, k))
+    results = routes.rotate(call_of(q, k))
     return _shaped(results[0], q), _shaped(results[1], k)
 
 
@@ -116,18 +116,23 @@ def _parts(joint: Tensor, pieces: Sequence[Piece], dim: int) -> Sequence[Tensor]
     return joint.split_with_sizes([piece.raw.shape[dim] for piece in pieces], dim)
 
 
-def _record(piece: Piece) -> None:
-    if not is_compiling() and version_of(piece.raw) != piece.version:
+def check_version(piece: Piece) -> None:
+    """The rewritten method can't see a write that a projection, or a hook on one, makes."""
+    if piece.version is not None and piece.raw._version != piece.version:
         raise RuntimeError(
             "q or k was overwritten by a hook or a submodule before ropekit read it; "
             "patch this model with norm=False"
         )
+
+
+def _record(piece: Piece) -> None:
+    check_version(piece)
     norm = "" if piece.norm is None else piece.norm.name
     turn = "" if piece.turn is None else piece.turn.name
     note(*((turn, norm) if piece.after else (norm, turn)))
 
 
-def _call(q: Piece, k: Piece | None = None) -> Call:
+def call_of(q: Piece, k: Piece | None = None) -> Call:
     _record(q)
     x, y, turn = q.raw, None, q.turn
     if k is not None:

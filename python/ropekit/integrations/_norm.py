@@ -60,7 +60,7 @@ def norm_of(module: Any, name: str, x: Any, dtype: torch.dtype) -> Norm | str:
     """What the module would do to ``x`` in this type, or else why it must do that itself."""
     if not isinstance(module, Module):
         return "it is no torch.nn.Module"
-    if _has_hooks(module):
+    if has_hooks(module):
         return "it has hooks"
     cls = type(module)
     layout = _layout_of(cls)
@@ -71,7 +71,7 @@ def norm_of(module: Any, name: str, x: Any, dtype: torch.dtype) -> Norm | str:
         if method in module.__dict__:
             by = "another function" if is_compiling() else origin_of(module.__dict__[method])
             return f"its {method} was replaced by {by}"
-    if is_dynamo_compiling() and _reads[cls].change() is not None:
+    if is_dynamo_compiling() and known_reads[cls].change() is not None:
         return "something that it reads has changed"
 
     shape, device = x.shape, x.device
@@ -91,7 +91,8 @@ def norm_of(module: Any, name: str, x: Any, dtype: torch.dtype) -> Norm | str:
         else:
             return f"it uses {field}, which is neither a tensor nor a constant"
     row = _constant(shape[-rank:])
-    formula = _formula_of(cls, tuple(state), dtype, len(shape), row, device, autocast_type(device))
+    autocast = autocast_type(device.type == "cuda")
+    formula = _formula_of(cls, tuple(state), dtype, len(shape), row, device, autocast)
     if isinstance(formula, str):
         return formula
     weight = None if formula.weight is None else values[formula.weight]
@@ -112,7 +113,7 @@ def is_ordinary(tensor: Tensor) -> bool:
     )
 
 
-def _has_hooks(module: Any) -> bool:
+def has_hooks(module: Any) -> bool:
     everywhere: Any = all_modules
     return bool(
         module._forward_hooks
@@ -137,23 +138,23 @@ def _constant(value: Any) -> Any:
     return _specialized(value) if isinstance(value, float) else value
 
 
-_reads: dict[type, Reads] = {}
+known_reads: dict[type, Reads] = {}
 
 
 # torch.compile runs these two while it traces, and keeps only the answers.
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _layout_of(cls: type) -> Any:
     """The attributes and the methods that the class's `forward` uses."""
-    reads = _reads.get(cls)
+    reads = known_reads.get(cls)
     if reads is None or reads.change() is not None:
-        reads = _reads[cls] = Reads(cls)
+        reads = known_reads[cls] = Reads(cls)
     return reads.obstacle or (tuple(reads.fields), tuple(reads.methods))
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _formula_of(cls: type, *form: Any) -> Any:
     try:
-        return _probe(_reads[cls], cls, *form)
+        return _probe(known_reads[cls], cls, *form)
     except NoEquivalent as reason:  # for this call alone
         return str(reason)
     except TypeError:

@@ -54,6 +54,15 @@ def origin_of(value: Any) -> str:
     return f"{named.__module__}.{named.__qualname__}"
 
 
+def function_in_kernel_module(value: Any) -> Any:
+    """The package `kernels` wraps a function in a module, whose forward it may later swap."""
+    forward: Any = type(value).forward if isinstance(value, torch.nn.Module) else None
+    if not isinstance(forward, FunctionType) or not origin_of(forward).startswith("kernels."):
+        return None
+    cells = dict(zip(forward.__code__.co_freevars, forward.__closure__ or (), strict=True))
+    return cells["func"].cell_contents if "func" in cells else None
+
+
 def imported(module: str, level: int, scope: dict[str, Any]) -> ModuleType | None:
     """The module that an import statement names, if the program has loaded it."""
     package = (scope.get("__package__") or "").rsplit(".", level - 1)[0] if level else ""
@@ -61,7 +70,7 @@ def imported(module: str, level: int, scope: dict[str, Any]) -> ModuleType | Non
 
 
 class Reads:
-    """The reads of a function, or of the `forward` of a module or of a class of modules.
+    """The reads of a function, or of the `forward` of a class of modules.
 
     Attributes:
         fields: The attributes of ``self`` that a class's `forward` reads.
@@ -212,12 +221,9 @@ class Reads:
             self._add_function(value)
         elif hasattr(value, "cache_info"):  # functools.cache
             self._add_value(value.__wrapped__, label)
-        elif isinstance(value, torch.nn.Module) and "forward" not in vars(value):
-            # The package `kernels` wraps a function in a module, whose forward it may then swap.
-            self._settings.append((_Namespace(vars(value)), "forward", None))
-            self._add_class(type(value))
-            for name in list(self.fields):
-                self._add_path(value, [name])
+        elif (wrapped := function_in_kernel_module(value)) and "forward" not in vars(value):
+            self._code.append((_Namespace(vars(value)), "forward", None))
+            self._add_value(wrapped, label)
         else:
             raise NoEquivalent(f"it uses {label} ({origin_of(value)}), which may change unseen")
 

@@ -58,7 +58,7 @@ class Rotation:
             return f"it reads {change}, which changed after the patch"
         if arguments is None or not tensors:
             return "it has an argument that no probe can make up"
-        autocast = autocast_type(tensors[0].device)
+        autocast = autocast_type(tensors[0].device.type == "cuda")
         if is_compiling():
             return self._choose(arguments, tensors, autocast)
         key = (arguments, autocast, *[(x.shape, x.dtype, x.device) for x in tensors])

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
+from ropekit.integrations import _shortcuts
 from ropekit.integrations._deferred import Deferred, force, pieces_of, settle, slice_in, view
 from ropekit.integrations._form import split
 from ropekit.integrations._launch import Piece, Turn, is_traced, version_of
@@ -19,14 +20,13 @@ from ropekit.integrations._rotation import Rotation, step_aside
 from ropekit.integrations._trial import autocast_type
 
 __all__ = ["assign", "cat", "followed", "for_attention", "force", "like", "norm", "note"]
-__all__ += ["rotate", "settle", "slice_of", "view"]
+__all__ += ["rotate", "rotate_last", "settle", "slice_of", "view"]
 
 slice_of = slice
 _DATA = (Tensor, Deferred)
 # These give q and k to an operation that autocast rounds them for, and do nothing else with them.
 _ATTENTION = {
     "torch._C._nn.scaled_dot_product_attention",
-    "torch._C._nn._VariableFunctionsClass.scaled_dot_product_attention",
     "transformers.integrations.sdpa_attention.sdpa_attention_forward",
     "transformers.integrations.flash_attention.flash_attention_forward",
     "diffusers.models.attention_dispatch.dispatch_attention_fn",
@@ -35,6 +35,11 @@ _ATTENTION = {
 
 def norm(name: str, module: Any, x: Any, widens: bool, others: tuple[Any, ...]) -> Any:
     """``module(x)``, or ``module(x.float())`` if it widens. The others are deferred values."""
+    key = None
+    if not is_dynamo_compiling() and type(x) is Tensor:
+        known, key = _shortcuts.norm(name, module, x, widens)
+        if known is not None:
+            return known
     if isinstance(x, Deferred) and (widens or not _awaits_norm(x)):
         x = x.get()
     found: Norm | str = "its input is no ordinary tensor"
@@ -56,6 +61,8 @@ def norm(name: str, module: Any, x: Any, widens: bool, others: tuple[Any, ...]) 
             after = turn is not None
             rounds = after and x.dtype == raw.dtype
             piece = Piece(raw, piece.version, found, span, turn, piece.first_row, after, rounds)
+            if key is not None:
+                _shortcuts.remember_norm(key, module, piece)
             return Deferred((piece,), x.shape, formula.dtype)
     if not isinstance(module, torch.nn.Identity):
         note(name, "", found)
@@ -101,6 +108,27 @@ def rotate(
             return _turned(q, turn, dim, dtype), _turned(tensors[1], turn, dim, dtype)
     step_aside(rotation.name, plan)
     return function(*settle(*args, *others)[: len(args)], **kwargs)
+
+
+def rotate_last(
+    rotation: Rotation,
+    is_exact: bool,
+    others: tuple[Any, ...],
+    function: Any,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """`rotate`, where no norm or join follows, so that the result need not wait."""
+    key = None
+    if not is_dynamo_compiling() and function is rotation.function:
+        known, key = _shortcuts.rotate(rotation, is_exact, args, kwargs)
+        if known is not None:
+            return known
+    result = rotate(rotation, is_exact, others, function, *args, **kwargs)
+    if key is not None and isinstance(result[0] if type(result) is tuple else result, Deferred):
+        _shortcuts.remember_rotation(key, args, result)
+    return result
 
 
 def _turned(x: Any, turn: Turn, dim: int, dtype: torch.dtype) -> Deferred:
@@ -174,18 +202,15 @@ def assign(value: Any, x: Any, index: Any, others: tuple[Any, ...]) -> Any:
     return x
 
 
-def for_attention(function: Any, q: Any, k: Any) -> tuple[Any, Any]:
+def for_attention(function: Any, q: Any, k: Any) -> tuple[Any, ...]:
     """The q and k to give an attention function: in autocast's type, if it would cast them."""
     values = (q, k)
-    if is_compiling() or not all(
-        isinstance(x, Deferred) and x.dtype == torch.float32 for x in values
-    ):
-        return settle(q, k)  # type: ignore[return-value]
-    dtype = autocast_type(q.device)
+    if not isinstance(q, Deferred) or not isinstance(k, Deferred) or is_compiling():
+        return settle(q, k)
+    is_wide = q.dtype == k.dtype == torch.float32 and q.is_pending() and k.is_pending()
+    dtype = autocast_type(q.device.type == "cuda") if is_wide else None
     if dtype is None or origin_of(function) not in _ATTENTION:
-        return settle(q, k)  # type: ignore[return-value]
-    if not q.is_pending() or not k.is_pending():
-        return settle(q, k)  # type: ignore[return-value]
+        return settle(q, k)
     q.narrow, k.narrow = settle(*[x.to(dtype) if x.narrow is None else x.narrow for x in values])
     return q.narrow, k.narrow
 

@@ -254,7 +254,8 @@ class Transform:
         if id(node) in self._rotations:
             rotation, is_exact = load(self._rotations[id(node)]), ast.Constant(self._is_exact)
             args = [self._lazy(each)[0] for each in node.args]
-            call = step("rotate", rotation, is_exact, _tuple(self._others()), node.func, *args)
+            name = "rotate" if self._flow.continues(node) else "rotate_last"
+            call = step(name, rotation, is_exact, _tuple(self._others()), node.func, *args)
             call.keywords = [self._real(keyword) for keyword in node.keywords]
             return call, True
         if not self._is_exact and is_norm(node) and self._flow.carries(node):

@@ -36,8 +36,8 @@ class Setting(NamedTuple):
 PLAIN = Setting("cpu", None)
 
 
-def autocast_type(device: torch.device) -> torch.dtype | None:
-    kind = "cpu" if device.type != "cuda" else "cuda"
+def autocast_type(is_cuda: bool) -> torch.dtype | None:
+    kind = "cuda" if is_cuda else "cpu"
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
 

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from ropekit.integrations._reads import origin_of
+from ropekit.integrations._reads import function_in_kernel_module, origin_of
 from ropekit.integrations._report import logs, note, running, trace_as
-from ropekit.integrations._rewrite import rewrite
+from ropekit.integrations._rewrite import Rewritten, rewrite
 
 
 class Variant(NamedTuple):
@@ -24,6 +24,7 @@ class Variant(NamedTuple):
     refusals: frozenset[str]
 
 
+_KERNELIZED = "the package kernels has put its own rotation in place"
 _variants: dict[tuple[Any, ...], type] = {}
 
 
@@ -51,7 +52,7 @@ def variant_of(cls: type, norm: bool) -> Variant:
             copy = rewrite(method, norm)
             refusals |= copy.refusals
             if copy.rotations:
-                methods[attribute] = _entry(cls, attribute, method, copy.function)
+                methods[attribute] = _entry(cls, attribute, method, copy)
                 names.update(rotation.name for rotation in copy.rotations)
                 key += [method, method.__code__, copy.rotations]
     if not methods:
@@ -74,23 +75,28 @@ def variant_of(cls: type, norm: bool) -> Variant:
     return Variant(_variants[tuple(key)], refusals)
 
 
-def _entry(cls: type, name: str, original: FunctionType, copy: FunctionType) -> FunctionType:
+def _entry(cls: type, name: str, original: FunctionType, rewritten: Rewritten) -> FunctionType:
     """A method that runs the copy, for as long as the class still has the original."""
-    code = original.__code__
+    code, copy = original.__code__, rewritten.function
+    is_wrapped = any(function_in_kernel_module(each.function) for each in rewritten.rotations)
 
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         current = getattr(cls, name)
+        is_own = current is original and not (is_wrapped and _is_kernelized(self))
         if is_dynamo_compiling():
             trace_as(cls)
-            if current is original:
+            if is_own:
                 return copy(self, *args, **kwargs)
-            note(name, "", "it was replaced after the patch")
+            note(
+                name, "", _KERNELIZED if current is original else "it was replaced after the patch"
+            )
             return current(self, *args, **kwargs)
         outer, running.log = running.log, logs.setdefault(self, {})
         try:
-            if current is original and original.__code__ is code:
+            if is_own and original.__code__ is code:
                 return copy(self, *args, **kwargs)
-            note(name, "", f"it was replaced after the patch, by {origin_of(current)}")
+            replaced = f"it was replaced after the patch, by {origin_of(current)}"
+            note(name, "", _KERNELIZED if current is original and not is_own else replaced)
             return current(self, *args, **kwargs)
         finally:
             running.log = outer
@@ -100,8 +106,17 @@ def _entry(cls: type, name: str, original: FunctionType, copy: FunctionType) -> 
     return functools.update_wrapper(method, original)  # type: ignore[return-value]
 
 
+def _is_kernelized(module: Any) -> bool:
+    """Whether `kernels` sends this module's calls of a wrapped function to a kernel of its own."""
+    for wrapper in getattr(module, "_kernel_funcs", {}).values():
+        if getattr(wrapper.forward, "__func__", None) is not type(wrapper).forward:
+            return True
+    return False
+
+
 @functools.lru_cache(maxsize=1)
-def _variant_for_copies(cls: type, norm: bool, _: int) -> type:
+def _variant_for_copies(cls: type, norm: bool, count_of_variants: int) -> type:
+    """A model's layers are copied one after another, and need only one rewrite."""
     return variant_of(cls, norm).cls
 
 
@@ -124,6 +139,9 @@ def change_class(instance: Any, cls: type) -> None:
     for attribute, name in saved_methods(instance).items():
         vars(instance)[attribute] = MethodType(getattr(cls, name), instance)
     instance.__class__ = cls
+    # torch.compile skips its guards on a module whose attributes are untouched.
+    vars(instance)["_ropekit"] = None
+    del vars(instance)["_ropekit"]
 
 
 def saved_methods(instance: Any) -> dict[str, str]:
