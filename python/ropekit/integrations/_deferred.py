@@ -6,11 +6,12 @@ and the method computes it before any other use.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from ropekit.integrations._launch import Piece, can_share_a_call, compute, compute_both, version_of
 
@@ -27,6 +28,7 @@ class Deferred:
     # A view is computed as that view of its base, so that the two share their memory.
     base: Deferred | None = None
     step: Any = None
+    halves: Any = None  # the last split of a piece
 
     def __init__(
         self, pieces: Sequence[Piece], shape: Any, dtype: torch.dtype, along: int = 0
@@ -61,10 +63,10 @@ class Deferred:
         return self.set(_apply(self.base.get(), *self.step))
 
     def set(self, value: Tensor) -> Tensor:
-        self.value, self.pieces, self.base = value, (), None
+        self.value, self.pieces, self.base, self.halves = value, (), None, None
         return value
 
-    def __iter__(self) -> Iterator[Tensor]:
+    def __iter__(self) -> Any:
         return iter(self.get())
 
     def __getitem__(self, index: Any) -> Any:
@@ -91,10 +93,19 @@ class Deferred:
                 found.append(piece)
             elif first < last:
                 row = piece.first_row + first if turn else 0
-                found.append(
-                    piece._replace(raw=raw.narrow(dim, first, last - first), first_row=row)
-                )
+                found.append(piece._replace(raw=self._slice(raw, dim, first, last), first_row=row))
         return found
+
+    def _slice(self, raw: Tensor, dim: int, start: int, stop: int) -> Tensor:
+        """Text and image tokens come from one split, whose backward pass is a single copy."""
+        size = raw.shape[dim]
+        if is_compiling() or not raw.requires_grad or (start > 0 and stop < size):
+            return raw.narrow(dim, start, stop - start)
+        cut = start or stop
+        if self.halves is None or self.halves[0] is not raw or self.halves[1] != (dim, cut):
+            self.halves = raw, (dim, cut), raw.split_with_sizes([cut, size - cut], dim)
+        half: Tensor = self.halves[2][start > 0]
+        return half
 
     def _view(self, pieces: Sequence[Piece], shape: Any, along: int, step: Any) -> Deferred:
         view = Deferred(pieces, shape, self.dtype, along)

@@ -29,6 +29,8 @@ def split(
     tensors: list[Any] = []
     given: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
     for key, value in given:
+        if isinstance(value, Tensor) and value.layout != torch.strided:
+            return None, tensors
         if isinstance(value, kinds):
             arguments.append((key, "tensor", None))
             tensors.append(value)

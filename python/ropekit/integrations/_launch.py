@@ -77,7 +77,7 @@ def compute(pieces: Sequence[Piece], dim: int, shape: Any, dtype: torch.dtype) -
     if not need_gradient(inputs):
         return fill()
     sizes = [piece.raw.shape[dim] for piece in pieces]
-    result: Tensor = _Filled.apply(fill, calls, dim, sizes, *inputs)
+    result: Tensor = _Filled.apply(fill, calls, dim, sizes, *inputs)  # type: ignore[no-untyped-call]
     return result
 
 
@@ -152,7 +152,10 @@ def call_of(q: Piece, k: Piece | None = None) -> Call:
             cos, sin = cos.narrow(rows, q.first_row, tokens), sin.narrow(rows, q.first_row, tokens)
         if recipe.geometry.data == "bs":
             size, cos, sin = cut_into_heads(recipe, x.shape[-1], cos, sin)
-            x, y = x.unflatten(-1, (-1, size)), None if y is None else y.unflatten(-1, (-1, size))
+            x, y = (
+                torch.unflatten(x, -1, (-1, size)),
+                None if y is None else torch.unflatten(y, -1, (-1, size)),
+            )
             width, is_flat = min(width, size), True
         fields = {
             "layout": recipe.layout,
@@ -196,7 +199,7 @@ def _arranged_for_norm(piece: Piece) -> tuple[Tensor, str, bool]:
         heads_first = span[0] == 1 if len(span) == 2 else x.stride(1) < x.stride(2)
         return x, "bhsd" if heads_first else "bshd", False
     if x.ndim == 3 and len(span) == 1:
-        return x.unflatten(-1, (-1, head_size_of(size))), "bshd", True
+        return torch.unflatten(x, -1, (-1, head_size_of(size))), "bshd", True
     if x.ndim == 2 and len(span) == 1:
         return x[None, :, None], "bshd", False
     return x.reshape(1, x.shape[:-2].numel(), x.shape[-2], size), "bshd", False

@@ -18,6 +18,7 @@ from torch.nn.modules import module as all_modules
 from ropekit._call import Call
 from ropekit._torch import routes
 from ropekit.integrations._reads import NoEquivalent, Reads, is_plain, origin_of
+from ropekit.integrations._recipe import head_size_of
 from ropekit.integrations._trial import (
     PLAIN,
     SAME_BITS,
@@ -77,7 +78,8 @@ def norm_of(module: Any, name: str, x: Any, dtype: torch.dtype) -> Norm | str:
     shape, device = x.shape, x.device
     if len(shape) < 2 or dtype not in _TYPES or device.type not in ("cpu", "cuda"):
         return "ropekit has no norm for its input's type, shape or device"
-    values, state = {}, []
+    values: dict[str, Any] = {}
+    state: list[Any] = []
     rank = 1
     for field in fields:
         value = values[field] = getattr(module, field, None)
@@ -267,9 +269,10 @@ class _Trial:
             raise NoEquivalent("it is no RMS norm or LayerNorm that ropekit has")
 
     def _result(self, formula: Formula) -> Tensor:
-        heads, size = (1, *self.row)[-2:]
-        x = self.x.reshape(1, -1, heads, size)
-        weight = self.tensors.get(formula.weight or "")
+        is_flat = len(self.row) == 1
+        size = head_size_of(self.row[0]) if is_flat else self.row[1]
+        x = self.x.reshape(1, -1, self.row[0] // size if is_flat else self.row[0], size)
+        weight: Tensor | None = self.tensors.get(formula.weight or "")
         if formula.round_weight:
             formula, weight = _with_offset_added(formula, weight)
         call = Call(
@@ -283,7 +286,7 @@ class _Trial:
             kind=formula.kind,
             eps=formula.eps,
             weight_offset=formula.weight_offset,
-            over=formula.over,
+            over="heads" if is_flat else formula.over,
             round_before_weight=formula.round_before_weight,
         )
         result: Tensor = routes.rotate(call)[0]

@@ -81,7 +81,7 @@ def is_rotation(function: Function, constants: dict[str, Any]) -> bool:
 
 def _usual_forms(constants: dict[str, Any]) -> Iterator[Form]:
     real, tensor, pair = torch.float32, "tensor", "pair"
-    signatures = [
+    signatures: list[Any] = [
         ((tensor,) * 4, 2, (real, real)),
         ((tensor,) * 3, 1, (real, real)),
         ((tensor, pair), 1, (real, real)),
@@ -128,7 +128,8 @@ def _best_rounding(recipe: Recipe, trials: list[Trial]) -> list[Recipe]:
     elif not table.is_complex:
         variants.append(recipe._replace(promote=True))
         variants += [recipe._replace(narrow_tables=True, rounding=r) for r in ("once", "eager")]
-    best, best_share = [], 0.0
+    best: list[Recipe] = []
+    best_share = 0.0
     for variant in variants:
         results = [(_run(variant, trial), trial) for trial in trials]
         if all(_agrees(got, trial) for got, trial in results):

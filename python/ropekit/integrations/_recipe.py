@@ -161,7 +161,11 @@ def cut_into_heads(recipe: Recipe, width: int, cos: Tensor, sin: Tensor) -> tupl
         return width, cos, sin
     if cos.ndim == 2:
         cos, sin = cos.unsqueeze(0), sin.unsqueeze(0)
-    return size, cos.unflatten(-1, (width // size, -1)), sin.unflatten(-1, (width // size, -1))
+    return (
+        size,
+        torch.unflatten(cos, -1, (width // size, -1)),
+        torch.unflatten(sin, -1, (width // size, -1)),
+    )
 
 
 def run(recipe: Recipe, x: Tensor, tables: Sequence[Tensor]) -> Tensor:
@@ -170,7 +174,7 @@ def run(recipe: Recipe, x: Tensor, tables: Sequence[Tensor]) -> Tensor:
     data = x.to(recipe.result_type(x.dtype, tables))
     if recipe.geometry.data == "bs":
         size, cos, sin = cut_into_heads(recipe, x.shape[-1], cos, sin)
-        data, width = data.unflatten(-1, (-1, size)), min(width, size)
+        data, width = torch.unflatten(data, -1, (-1, size)), min(width, size)
     result: Tensor = ropekit.apply(
         data,
         cos=cos,

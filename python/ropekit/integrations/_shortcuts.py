@@ -86,7 +86,7 @@ def rotate(
     *data, cos, sin = args
     if type(cos) is not Tensor or type(sin) is not Tensor:
         return None, None
-    parts = [rotation, is_exact, autocast_type(cos.is_cuda), *kwargs.items()]
+    parts: list[Any] = [rotation, is_exact, autocast_type(cos.is_cuda), *kwargs.items()]
     parts += cos.shape, cos.dtype, cos.device, sin.shape, sin.dtype, sin.device
     for x in data:
         if type(x) is Tensor:

@@ -161,7 +161,9 @@ class Transform:
         call: Any = getattr(node, "value", None)
         if not isinstance(call, ast.Call) or not ast.unparse(call.func).endswith(_ATTENTION):
             return []
-        given = [each for each in call.args[:3] if getattr(each, "id", None) in self._pending]
+        given: list[Any] = [
+            each for each in call.args[:3] if getattr(each, "id", None) in self._pending
+        ]
         if len(given) < 2 or any(
             map(self._flow.may_write, [call.func, *call.args, *call.keywords])
         ):
@@ -254,8 +256,8 @@ class Transform:
         if id(node) in self._rotations:
             rotation, is_exact = load(self._rotations[id(node)]), ast.Constant(self._is_exact)
             args = [self._lazy(each)[0] for each in node.args]
-            name = "rotate" if self._flow.continues(node) else "rotate_last"
-            call = step(name, rotation, is_exact, _tuple(self._others()), node.func, *args)
+            runner = "rotate" if self._flow.continues(node) else "rotate_last"
+            call = step(runner, rotation, is_exact, _tuple(self._others()), node.func, *args)
             call.keywords = [self._real(keyword) for keyword in node.keywords]
             return call, True
         if not self._is_exact and is_norm(node) and self._flow.carries(node):

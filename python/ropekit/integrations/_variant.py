@@ -109,7 +109,8 @@ def _entry(cls: type, name: str, original: FunctionType, rewritten: Rewritten) -
 def _is_kernelized(module: Any) -> bool:
     """Whether `kernels` sends this module's calls of a wrapped function to a kernel of its own."""
     for wrapper in getattr(module, "_kernel_funcs", {}).values():
-        if getattr(wrapper.forward, "__func__", None) is not type(wrapper).forward:
+        is_set = "forward" in wrapper.__dict__
+        if is_set and getattr(wrapper.forward, "__func__", None) is not type(wrapper).forward:
             return True
     return False
 
