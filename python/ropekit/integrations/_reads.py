@@ -96,15 +96,23 @@ class Reads:
 
         @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
         def changed_code() -> str | None:
-            return _first_change(self._code)
+            return first_change(self._code)
 
         self._changed_code = changed_code
-        self._all = self._settings + self._code
+        distinct = {
+            (id(vars(owner) if isinstance(owner, _Namespace) else owner), name): (
+                owner,
+                name,
+                value,
+            )
+            for owner, name, value in self._settings + self._code
+        }
+        self.watched = list(distinct.values())
 
     def change(self) -> str | None:
         """The name of something that is no longer what it was, or None."""
         if not is_dynamo_compiling():
-            return _first_change(self._all)
+            return first_change(self.watched)
         # Reading the settings while it traces makes torch.compile guard on them.
         for owner, name, value in self._settings:
             now = getattr(owner, name, None)
@@ -237,7 +245,7 @@ class Reads:
             self.numbers.add(value)
 
 
-def _first_change(watched: list[tuple[Any, str, Any]]) -> str | None:
+def first_change(watched: list[tuple[Any, str, Any]]) -> str | None:
     for owner, name, value in watched:
         now = getattr(owner, name, None)
         if now is not value and not (is_plain(now) and is_plain(value) and now == value):

@@ -15,6 +15,7 @@ from ropekit._call import INDEX, Call
 from ropekit.integrations._deferred import Deferred
 from ropekit.integrations._launch import Piece, call_of, can_share_a_call, check_version
 from ropekit.integrations._norm import Norm, has_hooks, known_reads
+from ropekit.integrations._reads import first_change
 from ropekit.integrations._report import running
 from ropekit.integrations._rotation import Rotation
 from ropekit.integrations._trial import autocast_type
@@ -36,7 +37,7 @@ def _remember(known: dict[Any, Any], key: Any, value: Any) -> None:
 def norm(name: str, module: Any, x: Tensor, widens: bool) -> tuple[Deferred | None, Any]:
     """The deferred norm of a plain tensor; or else None, and a key for `remember_norm`."""
     reads = known_reads.get(type(module))
-    if reads is None or reads.obstacle or has_hooks(module) or reads.change() is not None:
+    if reads is None or reads.obstacle or has_hooks(module) or first_change(reads.watched):
         return None, None
     own = module.__dict__
     if not own.keys().isdisjoint(reads.methods):
@@ -81,7 +82,7 @@ def rotate(
     rotation: Rotation, is_exact: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Any, Any]:
     """The result of ``f(q, k, cos, sin)`` or ``f(x, cos, sin)``; or else None, and a key."""
-    if len(args) not in (3, 4) or rotation.reads.change() is not None:
+    if len(args) not in (3, 4) or first_change(rotation.reads.watched):
         return None, None
     *data, cos, sin = args
     if type(cos) is not Tensor or type(sin) is not Tensor:
