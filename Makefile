@@ -59,12 +59,14 @@ lint: set-up-lint
 	$(python) -m ruff format --check
 	$(python) -m mypy
 
-# The host runner brings in the CUDA kernels' bodies. device.cpp alone needs CUDA's headers.
+# The host runner brings in the CUDA kernels' bodies; the families left out repeat those of the others.
+# device.cpp and context.cpp alone need CUDA's headers.
 tidy: set-up-test
 	$(call configure,tidy,$(extension) $(cpu_tests) -DROPEKIT_EXAMPLES=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON)
-	run-clang-tidy -quiet -p build/tidy -j $(JOBS) '^$(CURDIR)/(src|tests|examples|build/tidy/per_isa)/' \
+	run-clang-tidy -quiet -p build/tidy -j $(JOBS) \
+	  '^$(CURDIR)/(src|tests|examples|build/tidy/per_isa)/(?!.*/host_(plain|fused|decode|form_decode)\.)' \
 	  >build/tidy.log 2>&1 || { grep -A3 'error:' build/tidy.log; exit 1; }
-	if nvcc=$$(command -v nvcc); then clang-tidy -quiet src/cuda/device.cpp -- -std=c++20 -Iinclude -Isrc \
+	if nvcc=$$(command -v nvcc); then clang-tidy -quiet src/cuda/device.cpp src/cuda/context.cpp -- -std=c++20 -Iinclude -Isrc \
 	  -isystem "$${nvcc%/*}/../include" '-DROPEKIT_CUDA_ARCHITECTURES=""'; fi
 
 check-kernels: set-up-build

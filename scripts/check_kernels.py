@@ -18,7 +18,7 @@ _PLANNED = re.compile(
 )
 # Only the general kernels allow this feature.
 _FEATURES = Path(__file__).parents[1] / "src/core/features.hpp"
-_RARE_TENSORS = 1 << int(re.findall(r"kRareTensors = bit\((\d+)\)", _FEATURES.read_text())[0])
+_GENERIC_LAYOUT = 1 << int(re.findall(r"kGenericLayout = bit\((\d+)\)", _FEATURES.read_text())[0])
 # The norm's backward holds 32 floats across its barriers. More registers would cost it a block.
 _BACKWARD_SPILL_BYTES = 48
 
@@ -30,7 +30,7 @@ def kernels_in(ptx: str) -> dict[str, str]:
 def vec_bytes(name: str) -> int | None:
     """The size of a fast kernel's Vecs. None for any other kernel."""
     found = _PLANNED.search(name)
-    if found is None or int(found[4]) & _RARE_TENSORS:
+    if found is None or int(found[4]) & _GENERIC_LAYOUT:
         return None
     return _ELEMENT_BYTES[found[2]] * int(found[3])
 

@@ -321,8 +321,8 @@ ROPEKIT_API ropekit_status ropekit_norm_backward_workspace(const ropekit_call* c
  * call on that device to see the record, unless its stream is being captured, clears it, does
  * nothing else and returns ROPEKIT_EARLIER_FAULT. A graph's replay makes no call, so follow it with
  * ropekit_check, which returns the fault's own status and clears the record without waiting.
- * ropekit_synchronize waits for the device first. A negative index stands for every device that
- * ropekit has used. */
+ * ropekit_synchronize first waits for the device's current context. A negative index stands for
+ * every device that ropekit has used. */
 ROPEKIT_API ropekit_status ropekit_check(int32_t cuda_index);
 ROPEKIT_API ropekit_status ropekit_synchronize(int32_t cuda_index);
 

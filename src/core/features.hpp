@@ -60,9 +60,9 @@ inline constexpr Features kFloat32Parameters = bit(32);  // weights or biases, b
 inline constexpr Features kOuterTokens = bit(33);        // a decode step has both token dimensions
 inline constexpr Features kSegments = bit(34);           // a head is not just one window
 inline constexpr Features kRowSums = bit(35);            // a norm's sums go through shared memory
-inline constexpr Features kSteps = bit(36);              // a norm group is larger than a block
-inline constexpr Features kOwnRotations = bit(37);       // threads cannot share their rotations
-inline constexpr Features kRareTensors = bit(38);        // of unusual types or strides
+inline constexpr Features kMultiPassNorm = bit(36);      // a norm group is larger than a block
+inline constexpr Features kUnsharedRotations = bit(37);  // threads cannot share their rotations
+inline constexpr Features kGenericLayout = bit(38);      // of unusual types or strides
 
 inline constexpr Features kAllFeatures = bit(39) - 1;
 

@@ -25,8 +25,9 @@ void add_rotation(JobBuilder& builder, const AngleSource& source, const ropekit_
   if (call.norm != nullptr) add_norm(builder, *call.norm);
   if (call.store != nullptr) add_store(builder, *call.store);
   if (source.tables != nullptr) {
-    add_positions(builder, call, given(source.tables->second_cos) ? 2 : 0, kIndexTypes);
-    if (window.rotary_dim > 0) add_tables(builder, *source.tables, window, adjoint);
+    const bool rotates = window.rotary_dim > 0;
+    add_positions(builder, call, rotates && given(source.tables->second_cos) ? 2 : 0, kIndexTypes);
+    if (rotates) add_tables(builder, *source.tables, window, adjoint);
   } else {
     add_positions(builder, call, source.geometry->axis_count, kRopePositionTypes);
     add_frequencies(builder, source, adjoint);

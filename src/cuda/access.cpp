@@ -22,8 +22,8 @@ AccessPattern::AccessPattern(const core::Problem& problem) : problem_(problem) {
     for (const core::Output& output : operand.outputs) {
       if (output.rows.data == nullptr) continue;
       add_data(output.rows);
-      rare_unless(output.rows.dtype == problem.dtype || element_bytes(output.rows.dtype) == 1);
-      rare_unless(output.scales.data == nullptr || is_own_or_float32(output.scales.dtype));
+      generic_unless(output.rows.dtype == problem.dtype || element_bytes(output.rows.dtype) == 1);
+      generic_unless(output.scales.data == nullptr || is_own_or_float32(output.scales.dtype));
     }
     add_parameter(operand.norm.weight);
     add_parameter(operand.norm.bias);
@@ -35,10 +35,10 @@ AccessPattern::AccessPattern(const core::Problem& problem) : problem_(problem) {
     add_strides(*view);
   if (!problem.uses(core::kTables)) return;
   const auto& [cos, sin, rows] = problem.tables[0];
-  rare_unless(is_own_or_float32(cos.dtype) && rows <= UINT32_MAX);
+  generic_unless(is_own_or_float32(cos.dtype) && rows <= UINT32_MAX);
   for (const core::View* table : {&cos, &sin}) {
     add_strides(*table);
-    rare_unless(table->channel == element_bytes(table->dtype));
+    generic_unless(table->channel == element_bytes(table->dtype));
   }
 }
 
@@ -54,8 +54,8 @@ int AccessPattern::width() const {
   // types.
   const int64_t bytes = element_bytes(problem_.dtype);
   const auto widest = static_cast<int>(kMaxAccessBytes / std::max<int64_t>(bytes, 2));
-  if (lengths_ % widest == 0) return widest;
-  return bytes == 2 && lengths_ % 4 == 0 ? 4 : 1;
+  if (alignment_bits_ % widest == 0) return widest;
+  return bytes == 2 && alignment_bits_ % 4 == 0 ? 4 : 1;
 }
 
 bool AccessPattern::tables_allow(int width) const {
@@ -73,18 +73,18 @@ void AccessPattern::must_align(const void* data, int32_t dtype, int64_t strides,
   const auto bytes = static_cast<uint64_t>(element_bytes(dtype));
   const uint64_t misalignment =
       (reinterpret_cast<uintptr_t>(data) | static_cast<uint64_t>(strides)) % kMaxAccessBytes;
-  lengths_ |= misalignment >> std::countr_zero(bytes);
+  alignment_bits_ |= misalignment >> std::countr_zero(bytes);
   if (channel_stride != static_cast<int64_t>(bytes)) must_divide(1);
 }
 
 void AccessPattern::add_strides(const core::View& view) {
-  rare_unless(static_cast<uint64_t>(view.outer | view.inner | view.head) <= UINT32_MAX);
+  generic_unless(static_cast<uint64_t>(view.outer | view.inner | view.head) <= UINT32_MAX);
 }
 
 void AccessPattern::add_parameter(const core::SharedValues& values) {
   if (values.data == nullptr) return;
   must_align(values.data, values.dtype, values.head, values.channel);
-  rare_unless(is_own_or_float32(values.dtype));
+  generic_unless(is_own_or_float32(values.dtype));
   if (values.dtype != problem_.dtype) features_ |= core::kFloat32Parameters;
 }
 

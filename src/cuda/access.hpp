@@ -14,21 +14,21 @@ class AccessPattern {
 
   // The widest Vec that is compiled and that every tensor allows, in elements.
   [[nodiscard]] int width() const;
-  // kFloat32Parameters and kRareTensors, where they apply.
+  // kFloat32Parameters and kGenericLayout, where they apply.
   [[nodiscard]] core::Features features() const { return features_; }
   // Whether the tables can be read in Vecs of `width` too.
   [[nodiscard]] bool tables_allow(int width) const;
 
  private:
-  void must_divide(int64_t elements) { lengths_ |= static_cast<uint64_t>(elements); }
+  void must_divide(int64_t elements) { alignment_bits_ |= static_cast<uint64_t>(elements); }
   void must_align(const void* data, int32_t dtype, int64_t strides, int64_t channel_stride);
   void add_strides(const core::View& view);
   void add_parameter(const core::SharedValues& values);
-  void rare_unless(bool condition) { features_ |= condition ? 0 : core::kRareTensors; }
+  void generic_unless(bool condition) { features_ |= condition ? 0 : core::kGenericLayout; }
   [[nodiscard]] bool is_own_or_float32(int32_t dtype) const;
 
   const core::Problem& problem_;
-  uint64_t lengths_ = 0;  // the bitwise or of all that the width must divide
+  uint64_t alignment_bits_ = 0;  // the bitwise or of all that the width must divide
   core::Features features_ = 0;
 };
 

@@ -13,13 +13,13 @@
 namespace ropekit::gpu {
 
 template <class Path>
-struct BackwardParameters : Parameters<Path> {
+struct BackwardArgs : KernelArgs<Path> {
   ViewFor<Path> inputs[2];
   core::GradWorkspace workspace;
 
   void fill(const core::Job& job, const Plan& plan, FaultRecord* record,
             const core::NormBackward& backward) {
-    Parameters<Path>::fill(job, plan, record);
+    KernelArgs<Path>::fill(job, plan, record);
     for (const uint32_t index : {core::kQ, core::kK}) assign(inputs[index], backward.inputs[index]);
     workspace = backward.workspace;
   }
@@ -27,21 +27,21 @@ struct BackwardParameters : Parameters<Path> {
 
 template <class T, int kWidth, class Path>
 struct BackwardKernel {
-  using Call = BackwardParameters<Path>;
+  using Call = BackwardArgs<Path>;
   static constexpr uint32_t kMaxThreads = kBackwardThreads;
   static constexpr uint32_t kMinBlocks = Path::allows(kBias) ? 1 : kBackwardBlocks;
 
-  using Steps = Pipeline<T, kWidth, Path>;
-  using Real = typename Steps::Real;
-  using Values = typename Steps::Values;
+  using Pipe = Pipeline<T, kWidth, Path>;
+  using Real = typename Pipe::Real;
+  using Values = typename Pipe::Values;
   enum Sum { kSquares, kDot, kGradSum };  // NormGrad's arguments
   static constexpr int kSumCount = Path::allows(kLayerNorm) ? 3 : 2;
 
   struct State {
     ThreadWork work;
     bool is_live;  // it has data, and its token is rotated
-    typename Steps::Data input;
-    typename Steps::Data result_grad;
+    typename Pipe::Data input;
+    typename Pipe::Data result_grad;
     Values norm_grad;  // of the norm's result
     Values weight_grad;
     Values bias_grad;
@@ -50,14 +50,15 @@ struct BackwardKernel {
   };
 
   // A block that holds whole norm groups keeps the parameters' gradients in registers over all of
-  // its tokens. With kSteps a thread's channels change, so it adds them to the workspace each time.
+  // its tokens. With kMultiPassNorm a thread's channels change, so it adds them to the workspace
+  // each time.
   template <class Block>
   ROPEKIT_INLINE static void run(const Call& call, Block& block) {
     block.each_thread([&](const ThreadContext& context, State& state) {
       block.wait_for_earlier_kernels();
       block.let_later_kernels_start();
       check_cu_seqlens<Path>(call, context);
-      Visit<Path> visit(call.problem, call.tiling);
+      NormPasses<Path> visit(call.problem, call.tiling);
       do {
         state.work = work_of(call, context, visit);
         flush(call, context, state, false);
@@ -67,12 +68,12 @@ struct BackwardKernel {
     const uint32_t stride = token_block(call, block.grid_size().x) * block.size().z;
     for (uint32_t first = token_block(call, block.index().x) * block.size().z;
          first < call.problem.tokens.count; first += stride) {
-      Visit<Path> visit(call.problem, call.tiling);
+      NormPasses<Path> visit(call.problem, call.tiling);
       do {
         run_visit(call, block, first, visit);
       } while (visit.next());
     }
-    if (Path::uses(call.problem, kSteps)) return;
+    if (Path::uses(call.problem, kMultiPassNorm)) return;
     block.each_thread(
         [&](const ThreadContext& context, State& state) { flush(call, context, state, true); });
   }
@@ -85,20 +86,20 @@ struct BackwardKernel {
   }
 
   ROPEKIT_INLINE static ThreadWork work_of(const Call& call, const ThreadContext& context,
-                                           const Visit<Path>& visit) {
+                                           const NormPasses<Path>& visit) {
     return find_work<kWidth, Path>(call.problem, call.tiling, 1, context.thread.x,
                                    visit.row(call.tiling, context));
   }
 
   template <class Block>
   ROPEKIT_INLINE static void run_visit(const Call& call, Block& block, uint32_t first,
-                                       const Visit<Path>& visit) {
+                                       const NormPasses<Path>& visit) {
     const auto token_of = [&](const ThreadContext& context) {
       return call.problem.tokens.at(first + context.thread.z);
     };
     const auto uses = [&](core::Features any) { return Path::uses(call.problem, any); };
     block.each_thread([&](const ThreadContext& context, State& state) {
-      if (uses(kSteps)) state.work = work_of(call, context, visit);
+      if (uses(kMultiPassNorm)) state.work = work_of(call, context, visit);
       // A value that is set on only some paths would hold its register throughout the loop.
       state.is_live = false;
       state.input = state.result_grad = {};
@@ -114,7 +115,7 @@ struct BackwardKernel {
     if (uses(kLayerNorm) && visit.does(visit.kMean)) {
       block.each_thread([&](const ThreadContext& context, State& state) {
         if (visit.starts_pass()) state.input_sum[0] = 0;
-        const Steps pipeline(call.problem, state.work);
+        const Pipe pipeline(call.problem, state.work);
         if (!state.is_live || !pipeline.normalizes()) return;
         Values inputs;
         norm_input(call, context, state, inputs);
@@ -138,10 +139,10 @@ struct BackwardKernel {
     if (visit.does(visit.kWrite)) {
       block.each_thread([&](const ThreadContext& context, State& state) {
         if (state.is_live) write_grads(call, context, token_of(context), state);
-        if (uses(kSteps)) flush(call, context, state, true);
+        if (uses(kMultiPassNorm)) flush(call, context, state, true);
       });
     }
-    if (uses(kNormAfter | kSteps)) block.sync();
+    if (uses(kNormAfter | kMultiPassNorm)) block.sync();
   }
 
   ROPEKIT_INLINE static void start(const Call& call, const ThreadContext& context,
@@ -149,12 +150,12 @@ struct BackwardKernel {
     const ThreadWork& work = state.work;
     state.is_live = work.heads > 0;
     if (state.is_live) {
-      state.result_grad = Steps(call.problem, work).input(token).load();
+      state.result_grad = Pipe(call.problem, work).input(token).load();
       state.input =
-          Steps::Address::in(call.inputs[work.operand], token, work.first_head, work.out).load();
+          Pipe::Address::in(call.inputs[work.operand], token, work.first_head, work.out).load();
     }
     const Rotations rotations(call, context);
-    if (!rotations.is_finder()) return;
+    if (!rotations.computes_rotations()) return;
     const uint64_t frequency = rotations.load_frequency(work);
     rotations.prefetch_other_axes(token);
     rotations.find(work, core::lookup<Path>(call.problem).locate(token), frequency);
@@ -162,7 +163,7 @@ struct BackwardKernel {
 
   ROPEKIT_INLINE static void find_norm_grad(const Call& call, const ThreadContext& context,
                                             core::Token token, State& state) {
-    const Steps pipeline(call.problem, state.work);
+    const Pipe pipeline(call.problem, state.work);
     const Rotations rotations(call, context);
     if (core::unlikely(rotations.action() != core::TokenAction::rotate)) {
       pipeline.store(core::kResult, pipeline.output(core::kResult, token), 0, rotations.action(),
@@ -171,7 +172,7 @@ struct BackwardKernel {
       if ((context.thread.x | context.thread.y) == 0) report_token<Path>(call, token);
       return;
     }
-    Rotations::forget();
+    Rotations::prevent_register_caching();
     if (state.work.rotates && !pipeline.uses(kNormAfter))
       pipeline.rotate(state.norm_grad, rotations);
   }
@@ -187,14 +188,14 @@ struct BackwardKernel {
                    [&](int pair) { return rotations(pair).transposed(); });
   }
 
-  ROPEKIT_INLINE static Channels parameter_channels(const Steps& pipeline, const ThreadWork& work) {
+  ROPEKIT_INLINE static Channels parameter_channels(const Pipe& pipeline, const ThreadWork& work) {
     return pipeline.parameter_channels(pipeline.uses(kNormAfter) ? work.in : work.out);
   }
 
   // The norm's input less its mean, and what it is multiplied by.
   ROPEKIT_INLINE static void find_operands(const Call& call, const ThreadContext& context,
                                            const State& state, Values& inputs, Values& gains) {
-    const Steps pipeline(call.problem, state.work);
+    const Pipe pipeline(call.problem, state.work);
     pipeline.find_gains(0, parameter_channels(pipeline, state.work), nullptr, gains);
     norm_input(call, context, state, inputs);
     if (pipeline.uses(kLayerNorm))
@@ -205,7 +206,7 @@ struct BackwardKernel {
                                       State& state) {
     ROPEKIT_UNROLL
     for (Real& sum : state.sums) sum = is_first ? 0 : sum;
-    const Steps pipeline(call.problem, state.work);
+    const Pipe pipeline(call.problem, state.work);
     if (!state.is_live || !pipeline.normalizes()) return;
     Values inputs;
     Values gains;
@@ -224,7 +225,7 @@ struct BackwardKernel {
 
   ROPEKIT_INLINE static void write_grads(const Call& call, const ThreadContext& context,
                                          core::Token token, State& state) {
-    const Steps pipeline(call.problem, state.work);
+    const Pipe pipeline(call.problem, state.work);
     Values& grads = state.norm_grad;
     if (pipeline.normalizes()) {
       const Real grad_sum = pipeline.uses(kLayerNorm) ? state.sums[kSumCount - 1] : 0;
@@ -242,7 +243,7 @@ struct BackwardKernel {
     }
     if (state.work.rotates && pipeline.uses(kNormAfter))
       pipeline.rotate(grads, Rotations(call, context));
-    pipeline.output(core::kResult, token).store(Steps::Data::pack(grads));
+    pipeline.output(core::kResult, token).store(Pipe::Data::pack(grads));
   }
 
   // Adds the thread's sums to its columns of the workspace, or else clears those. No other thread
@@ -250,7 +251,7 @@ struct BackwardKernel {
   ROPEKIT_INLINE static void flush(const Call& call, const ThreadContext& context, State& state,
                                    bool adds) {
     const ThreadWork& work = state.work;
-    const Steps pipeline(call.problem, work);
+    const Pipe pipeline(call.problem, work);
     const auto flush_to = [&](int64_t offset, Values& sums) {
       if (work.heads > 0 && pipeline.normalizes()) {
         const core::GradWorkspace& workspace = call.workspace;

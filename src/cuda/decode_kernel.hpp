@@ -12,20 +12,20 @@ namespace ropekit::gpu {
 
 template <class T, int kWidth, class Path>
 struct DecodeKernel {
-  using Call = Parameters<Path, kDecodeMaxPairs>;
+  using Call = KernelArgs<Path, kDecodeMaxPairs>;
   static constexpr int kHeads = kDecodeHeads;
   static constexpr uint32_t kMaxThreads = kDecodeThreads;
   static constexpr uint32_t kMinBlocks = Path::allows(kTablesPerHead) ? 2 : 1;  // for large calls
 
-  using Steps = Pipeline<T, kWidth, Path>;
+  using Pipe = Pipeline<T, kWidth, Path>;
   static constexpr int kWeightHeads = Path::allows(kWeightPerHead) ? kHeads : 1;
 
   struct State : ForwardState<T, kWidth, kHeads> {
     core::TokenAction action;
-    OwnRotations<T, kWidth, kHeads, Path> rotations;
-    typename Steps::Parameter weights[kWeightHeads];
-    typename Steps::Parameter biases[kWeightHeads];
-    typename Steps::ScaleParameter scales[core::kOutputCount][kHeads];
+    RegisterRotations<T, kWidth, kHeads, Path> rotations;
+    typename Pipe::Parameter weights[kWeightHeads];
+    typename Pipe::Parameter biases[kWeightHeads];
+    typename Pipe::ScaleParameter scales[core::kOutputCount][kHeads];
   };
 
   template <class Block>
@@ -34,7 +34,7 @@ struct DecodeKernel {
         [&](const ThreadContext& context, State& state) { start(call, block, context, state); });
     if (Path::uses(call.problem, kNorm)) {
       sum_norm_groups<T, kWidth, kHeads, true>(
-          call, block, Visit<Path>(call.problem, call.tiling),
+          call, block, NormPasses<Path>(call.problem, call.tiling),
           [](const ThreadContext&, const State& state, int head) {
             return state.rotations.of_head(head);
           });
@@ -64,9 +64,9 @@ struct DecodeKernel {
     const ThreadWork& work = state.work =
         find_work<kWidth, Path>(call.problem, call.tiling, kHeads, context.thread.x,
                                 row_block * context.block_size.y + context.thread.y);
-    const Steps pipeline(call.problem, work);
+    const Pipe pipeline(call.problem, work);
     const auto lookup = core::lookup<Path>(call.problem);
-    typename Steps::Address input = pipeline.input(token);
+    typename Pipe::Address input = pipeline.input(token);
     input.first = core::opaque(input.first);
     state.result = pipeline.output(core::kResult, token);
     state.result.first = core::opaque(state.result.first);
@@ -78,7 +78,7 @@ struct DecodeKernel {
     if (pipeline.uses(kSlots)) state.slot = call.problem.slots.given.load_index(token);
     ROPEKIT_UNROLL
     for (int head = 0; head < kHeads; ++head)
-      state.data[head] = head < work.heads ? pipeline.load(input, head) : typename Steps::Data{};
+      state.data[head] = head < work.heads ? pipeline.load(input, head) : typename Pipe::Data{};
     if (work.heads > 0) load_parameters(pipeline, state);
 
     const core::TokenInfo info = lookup.resolve(pending);
@@ -88,7 +88,7 @@ struct DecodeKernel {
   }
 
   // A head that is absent takes the parameters of the one before, and needs no branch.
-  ROPEKIT_INLINE static void load_parameters(const Steps& pipeline, State& state) {
+  ROPEKIT_INLINE static void load_parameters(const Pipe& pipeline, State& state) {
     const auto present = [&](int head) { return core::min(head, state.work.heads - 1); };
     if (pipeline.normalizes()) {
       ROPEKIT_UNROLL
@@ -108,16 +108,16 @@ struct DecodeKernel {
 
   ROPEKIT_INLINE static void finish(const Call& call, const ThreadContext& context, State& state) {
     const ThreadWork& work = state.work;
-    const Steps pipeline(call.problem, work);
+    const Pipe pipeline(call.problem, work);
     const auto lookup = core::lookup<Path>(call.problem);
     const core::Token token = token_of(call, context);
     Action action = state.action;
-    bool is_amiss = action != Action::rotate;
+    bool may_have_fault = action != Action::rotate;
     int32_t slot = -1;
     if (pipeline.uses(kSlots)) {
       const int64_t given = call.problem.slots.given.decode(state.slot);
       slot = lookup.resolve_slot(token, given, action);
-      is_amiss = given >= 0 && slot < 0;
+      may_have_fault = given >= 0 && slot < 0;
     }
     const auto for_heads = [&](const auto& body) {
       ROPEKIT_UNROLL
@@ -126,13 +126,13 @@ struct DecodeKernel {
       }
     };
 
-    typename Steps::Values values[kHeads];
+    typename Pipe::Values values[kHeads];
     ROPEKIT_UNROLL
     for (int head = 0; head < kHeads; ++head) state.data[head].unpack(values[head]);
     if (pipeline.changes(action)) {
       transform(pipeline, state, values);
       ROPEKIT_UNROLL
-      for (int head = 0; head < kHeads; ++head) state.data[head] = Steps::Data::pack(values[head]);
+      for (int head = 0; head < kHeads; ++head) state.data[head] = Pipe::Data::pack(values[head]);
     }
     if (pipeline.has(core::kResult) && !pipeline.converts(core::kResult)) {
       for_heads([&](int head) {
@@ -157,14 +157,14 @@ struct DecodeKernel {
       convert(core::kResult, token, true);
       convert(core::kCache, lookup.in_cache(slot), slot >= 0);
     }
-    if (core::unlikely(is_amiss) && (context.thread.x | context.thread.y) == 0)
+    if (core::unlikely(may_have_fault) && (context.thread.x | context.thread.y) == 0)
       report_token<Path>(call, token);
   }
 
-  ROPEKIT_INLINE static void transform(const Steps& pipeline, const State& state,
-                                       typename Steps::Values (&values)[kHeads]) {
+  ROPEKIT_INLINE static void transform(const Pipe& pipeline, const State& state,
+                                       typename Pipe::Values (&values)[kHeads]) {
     const auto normalize = [&] {
-      typename Steps::Values gains;
+      typename Pipe::Values gains;
       ROPEKIT_UNROLL
       for (int head = 0; head < kHeads; ++head) {
         const int own = head < kWeightHeads ? head : 0;

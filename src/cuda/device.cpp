@@ -41,10 +41,11 @@ const ContextState* find_context(const Predicate& matches) {
 }
 
 // The page is the process's own, and only mapped into the context. Memory from cudaHostAlloc would
-// vanish with its context, as in cudaDeviceReset.
+// vanish with its context, as in cudaDeviceReset. It is shared, since after a fork a write to a
+// private page could move it away from where the GPU writes.
 void map_fault_record(ContextState& state) {
   const auto bytes = static_cast<size_t>(sysconf(_SC_PAGESIZE));
-  void* page = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  void* page = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   if (page == MAP_FAILED) throw std::bad_alloc();  // NOLINT(performance-no-int-to-ptr)
   state.faults = new (page) FaultRecord{};
   void* mapped = nullptr;

@@ -1,5 +1,5 @@
 // How a kernel reports bad indices. Its hot path only decides what to do with a token. If anything
-// is amiss, one thread repeats the lookup afterwards, and records what it finds.
+// is wrong, one thread repeats the lookup afterwards, and records what it finds.
 #pragma once
 
 #include "core/tokens.hpp"

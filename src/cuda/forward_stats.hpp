@@ -28,19 +28,19 @@ struct ForwardState {
 // With kIsZeroFilled, absent heads hold zeros and need no branch.
 template <class T, int kWidth, int kHeads, bool kIsZeroFilled, class Path, class Call, class Block,
           class RotationsOf>
-ROPEKIT_INLINE void sum_norm_groups(const Call& call, Block& block, const Visit<Path>& visit,
+ROPEKIT_INLINE void sum_norm_groups(const Call& call, Block& block, const NormPasses<Path>& visit,
                                     const RotationsOf& rotations_of) {
-  using Steps = Pipeline<T, kWidth, Path>;
+  using Pipe = Pipeline<T, kWidth, Path>;
   const auto pass = [&](uint32_t first_slot, const auto& select, const auto& term) {
     block.each_thread([&](const ThreadContext& context, auto& state) {
-      const Steps pipeline(call.problem, state.work);
+      const Pipe pipeline(call.problem, state.work);
       ROPEKIT_UNROLL
       for (int head = 0; head < kHeads; ++head) {
         const bool counts =
             head < state.work.heads && (!Path::allows(kPartialNorm) || pipeline.normalizes());
-        typename Steps::Real sum = 0;
+        typename Pipe::Real sum = 0;
         if (kIsZeroFilled || counts) {
-          typename Steps::Values values;
+          typename Pipe::Values values;
           state.data[head].unpack(values);
           pipeline.to_norm_input(rotations_of(context, state, head), values);
           sum = term(pipeline, values, state, head);
@@ -56,12 +56,12 @@ ROPEKIT_INLINE void sum_norm_groups(const Call& call, Block& block, const Visit<
   if (Path::uses(call.problem, kLayerNorm) && visit.does(visit.kMean)) {
     pass(
         call.tiling.heads_per_thread, [](auto& state) { return state.sums; },
-        [](const Steps& pipeline, auto& values, auto&, int) { return pipeline.sum(values); });
+        [](const Pipe& pipeline, auto& values, auto&, int) { return pipeline.sum(values); });
   }
   if (visit.does(visit.kSums)) {
     pass(
         0, [](auto& state) { return state.squares; },
-        [](const Steps& pipeline, auto& values, auto& state, int head) {
+        [](const Pipe& pipeline, auto& values, auto& state, int head) {
           return pipeline.sum_of_squares(
               values, pipeline.uses(kLayerNorm) ? pipeline.group().mean(state.sums[head]) : 0);
         });

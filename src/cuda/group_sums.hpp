@@ -67,7 +67,7 @@ ROPEKIT_INLINE void sum_over_group(const Call& call, Block& block, uint32_t firs
     const ThreadWork& work = state.work;
     uint32_t rows = tiling.group_rows[work.operand];
     uint32_t first = context.thread.y - (spans_heads(work) ? work.row : work.segment);
-    if (Path::uses(call.problem, kSteps)) {
+    if (Path::uses(call.problem, kMultiPassNorm)) {
       rows = rows > 0 ? context.block_size.y : 0;
       first = 0;
     } else if (work.heads <= 0) {

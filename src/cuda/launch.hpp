@@ -14,7 +14,7 @@ inline constexpr core::Features kInterleaved = kReadsInterleaved | kWritesInterl
 template <class TheFamily, class T, class Body>
 void for_each_path(const Body& body) {
   constexpr core::Features kAllowed = TheFamily::kAllowed;
-  if constexpr ((kAllowed & kRareTensors) != 0) {
+  if constexpr ((kAllowed & kGenericLayout) != 0) {
     body(core::FastPath<kAllowed, TheFamily::kRequired>{});
   } else {
     // Rounding as a model does needs its tables, and the other features need frequencies.
@@ -41,7 +41,7 @@ bool try_launch(const core::Job& job, const Plan& plan, const core::NormBackward
   bool launched = false;
   if ((plan.features & ~(TheFamily::kAllowed | kInterleaved | kWideResults)) != 0) return false;
   const auto launch = [&]<class T, int kWidth>(T, std::integral_constant<int, kWidth>) {
-    if constexpr ((TheFamily::kShapes & shape_of(sizeof(T), kWidth)) != 0) {
+    if constexpr ((TheFamily::kFormats & vec_format(sizeof(T), kWidth)) != 0) {
       if (plan.width != kWidth) return;
       for_each_path<TheFamily, T>([&]<class Path>(Path) {
         if (!Path::matches(plan.features)) return;

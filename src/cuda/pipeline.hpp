@@ -20,8 +20,8 @@ class Pipeline {
   using Values = Real[2 * kWidth];
   using Stats = core::NormStats<Real>;
   using Parameter =
-      ParameterFragment<T, kWidth, Path::allows(kFloat32Parameters), Path::allows(kRareTensors)>;
-  using ScaleParameter = ParameterFragment<T, 1, true, Path::allows(kRareTensors)>;
+      ParameterFragment<T, kWidth, Path::allows(kFloat32Parameters), Path::allows(kGenericLayout)>;
+  using ScaleParameter = ParameterFragment<T, 1, true, Path::allows(kGenericLayout)>;
 
   ROPEKIT_INLINE Pipeline(const ProblemFor<Path>& problem, const ThreadWork& work)
       : problem_(problem), work_(work), operand_(problem.operands[work.operand]) {}
@@ -220,7 +220,7 @@ class Pipeline {
  private:
   template <class Body>
   ROPEKIT_INLINE static void with_output_type(int32_t dtype, const Body& body) {
-    if constexpr (Path::allows(kRareTensors)) {
+    if constexpr (Path::allows(kGenericLayout)) {
       core::with_storage_type(dtype, body);
     } else {
       core::with_type<device::Float8E4M3, T, device::Float8E5M2>(dtype, body);

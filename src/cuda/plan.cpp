@@ -92,7 +92,7 @@ class Planner {
     if (largest_group > max_rows) {
       block_.y = even_part(largest_group, max_rows);
       tiling_.steps = ceil_div(largest_group, block_.y);
-      plan_.features |= kSteps;
+      plan_.features |= kMultiPassNorm;
     } else {
       block_.y = best_height(largest_group, preferred_rows, takes_several_tokens);
     }
@@ -207,7 +207,7 @@ Plan with_shared_rotations(const core::Problem& problem, Planner& planner, Block
     budget = {problem.uses(kTablesPerHead) ? 1 : budget.heads_per_thread, budget.preferred_threads,
               kMaxOwnRotationThreads};
   Plan plan = planner.place_rows(budget, true);
-  plan.features |= own_rotations ? kOwnRotations : 0;
+  plan.features |= own_rotations ? kUnsharedRotations : 0;
   Dim3& block = plan.shape.block;
   block.z =
       std::clamp(kUsualBlock / (block.x * block.y), 1U, std::min(kMaxBlockTokens, max_tokens));

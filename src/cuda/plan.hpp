@@ -75,7 +75,8 @@ struct Tiling {
   uint32_t group_rows[core::kOperandCount];
   uint32_t sums_offset;
 
-  // With kSteps, a block takes its rows in this many steps, and they are all one norm group.
+  // With kMultiPassNorm, a block takes its rows in this many steps, and they are all one norm
+  // group.
   uint32_t steps;
 
   // Where memory holds a token's heads together, its further rows go along blockIdx.x. Blocks that

@@ -10,7 +10,7 @@ namespace ropekit::gpu {
 // Calls body(Entry{}) for the type of the tables, beside data of type T.
 template <class T, class Path, class Body>
 ROPEKIT_INLINE void with_table_type(int32_t dtype, const Body& body) {
-  if constexpr (Path::allows(kRareTensors)) {
+  if constexpr (Path::allows(kGenericLayout)) {
     core::with_data_type(dtype, body);
   } else if constexpr (sizeof(T) == sizeof(float)) {
     body(float{});
@@ -31,7 +31,7 @@ class SharedRotations {
   ROPEKIT_INLINE SharedRotations(const Call& call, const ThreadContext& context)
       : call_(call),
         context_(context),
-        is_own_(Path::uses(call.problem, kOwnRotations)),
+        is_own_(Path::uses(call.problem, kUnsharedRotations)),
         entry_(context.shared_at<Entry>(
             0)[(is_own_ ? context.thread.z * context.block_size.y + context.thread.y
                         : context.thread.z) *
@@ -40,9 +40,10 @@ class SharedRotations {
 
   // ---- Before the barrier ----
 
-  [[nodiscard]] ROPEKIT_INLINE bool is_finder() const { return first_pair() < kWidth; }
+  [[nodiscard]] ROPEKIT_INLINE bool computes_rotations() const { return first_pair() < kWidth; }
 
-  // A finder's first frequency. It reads only parameters, so it need not wait for earlier kernels.
+  // The first frequency that the thread needs. It reads only parameters, so it need not wait for
+  // earlier kernels.
   [[nodiscard]] ROPEKIT_INLINE uint64_t load_frequency(const ThreadWork& work) const {
     return frequency_of(work, first_pair());
   }
@@ -81,7 +82,7 @@ class SharedRotations {
   }
 
   // Keeping the rotations for the thread's next head would cost more registers than there are.
-  ROPEKIT_INLINE static void forget() {
+  ROPEKIT_INLINE static void prevent_register_caching() {
 #if defined(__CUDA_ARCH__)
     if (Path::allows(kTables | kNorm)) asm volatile("" ::: "memory");
 #endif
@@ -180,7 +181,7 @@ class SharedRotations {
 // Each thread finds all of its own rotations, in registers. That repeats work, but needs no
 // barrier.
 template <class T, int kWidth, int kHeads, class Path>
-class OwnRotations {
+class RegisterRotations {
  public:
   using Rotation = device::Rotation<float>;
 
@@ -190,7 +191,7 @@ class OwnRotations {
     if constexpr (!kHasTables) {
       const auto& all = call.frequencies;
       frequencies_ = load_parameter_by_lane(reinterpret_cast<const Words*>(all.words) + fragment);
-      // Through the constant cache, since the loads of the positions wait for it.
+      // From constant memory, which is faster: the positions' addresses depend on the axes.
       if (Path::uses(call.problem, kAxes))
         axes_ = all.axes[fragment * kWidth / all.kAxesPerWord] >>
                 (fragment * kWidth % all.kAxesPerWord * all.kAxisBits);

@@ -1,7 +1,7 @@
 // A thread's place in the Tiling of plan.hpp.
 #pragma once
 
-#include "cuda/parameters.hpp"
+#include "cuda/kernel_args.hpp"
 
 namespace ropekit::gpu {
 
@@ -78,7 +78,7 @@ ROPEKIT_INLINE ThreadWork find_work(const Problem& problem, const Tiling& tiling
   row -= in_v ? tiling.first_row[core::kV] : in_k ? tiling.first_row[core::kK] : 0;
   work.row = row;
 
-  // These are not asked for at run time, since they also hold for a head that is just one window.
+  // Tested only at compile time, since the code for segments also suits a head with just one.
   constexpr bool kHasSegments = Path::allows(kSegments);
   const uint32_t window_segments = in_v ? 0 : tiling.window_segments;
   bool has_data = !Path::allows(kNorm) || lane < tiling.lanes;
@@ -88,7 +88,7 @@ ROPEKIT_INLINE ThreadWork find_work(const Problem& problem, const Tiling& tiling
     work.rotates = work.segment < window_segments;
     row = head_group;
   }
-  if (Path::allows(kOwnRotations) && work.rotates) {
+  if (Path::allows(kUnsharedRotations) && work.rotates) {
     work.fragment += work.segment * tiling.lanes;
     has_data &= work.fragment * kWidth < problem.window.pairs;
   }
@@ -122,15 +122,16 @@ ROPEKIT_INLINE ThreadWork find_work(const Problem& problem, const Tiling& tiling
   return work;
 }
 
-// The passes over a norm group. With kSteps each is a round of visits to the block's rows, since an
-// in-place store would overwrite inputs that a sum still needs. Otherwise one visit does them all.
+// The passes over a norm group. With kMultiPassNorm each is a round of visits to the block's rows,
+// since an in-place store would overwrite inputs that a sum still needs. Otherwise one visit does
+// them all.
 template <class Path>
-class Visit {
+class NormPasses {
  public:
   enum Pass : uint32_t { kMean, kSums, kWrite };
 
-  ROPEKIT_INLINE Visit(const core::ProblemSettings& problem, const Tiling& tiling)
-      : steps_(Path::allows(kSteps) ? tiling.steps : 1),
+  ROPEKIT_INLINE NormPasses(const core::ProblemSettings& problem, const Tiling& tiling)
+      : steps_(Path::allows(kMultiPassNorm) ? tiling.steps : 1),
         pass_(Path::uses(problem, kLayerNorm) ? kMean : kSums) {}
 
   [[nodiscard]] ROPEKIT_INLINE bool does(Pass pass) const { return steps_ == 1 || pass == pass_; }

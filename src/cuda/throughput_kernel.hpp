@@ -11,10 +11,10 @@ namespace ropekit::gpu {
 
 template <class T, int kWidth, class Path>
 struct ThroughputKernel {
-  using Call = Parameters<Path>;
+  using Call = KernelArgs<Path>;
   static constexpr int kHeads = max_heads_per_thread(sizeof(T) * kWidth);
   // These give a thread 72 registers, the kernels with every norm 80, and the general ones 112.
-  static constexpr bool kIsExtended = Path::allows(kLayerNorm) && !Path::allows(kSteps);
+  static constexpr bool kIsExtended = Path::allows(kLayerNorm) && !Path::allows(kMultiPassNorm);
   static constexpr uint32_t kMaxThreads = kIsExtended ? 384 : kThroughputThreads;
   static constexpr uint32_t kMinBlocks = Path::allows(kLayerNorm) ? 2 : kThroughputBlocks;
 
@@ -22,7 +22,7 @@ struct ThroughputKernel {
 
   template <class Block>
   ROPEKIT_INLINE static void run(const Call& call, Block& block) {
-    Visit<Path> visit(call.problem, call.tiling);
+    NormPasses<Path> visit(call.problem, call.tiling);
     while (true) {
       block.each_thread([&](const ThreadContext& context, State& state) {
         state.work =
@@ -37,7 +37,7 @@ struct ThroughputKernel {
       if (Path::uses(call.problem, kNorm)) {
         sum_norm_groups<T, kWidth, kHeads, false>(
             call, block, visit, [&](const ThreadContext& context, const State&, int) {
-              Rotations::forget();
+              Rotations::prevent_register_caching();
               return Rotations(call, context);
             });
       }
@@ -52,7 +52,7 @@ struct ThroughputKernel {
   }
 
  private:
-  using Steps = Pipeline<T, kWidth, Path>;
+  using Pipe = Pipeline<T, kWidth, Path>;
   using Rotations = SharedRotations<T, kWidth, Path, Call>;
   using Action = core::TokenAction;
 
@@ -76,12 +76,12 @@ struct ThroughputKernel {
     const Rotations rotations(call, context);
     if constexpr (Path::needs(kTables)) {
       const core::TokenInfo info =
-          rotations.is_finder() ? lookup.resolve(lookup.load(token)) : core::TokenInfo{};
+          rotations.computes_rotations() ? lookup.resolve(lookup.load(token)) : core::TokenInfo{};
       load(call, token, state);
-      if (rotations.is_finder()) rotations.find(state.work, info, 0);
+      if (rotations.computes_rotations()) rotations.find(state.work, info, 0);
     } else {
       load(call, token, state);
-      if (!rotations.is_finder()) return;
+      if (!rotations.computes_rotations()) return;
       const uint64_t frequency = rotations.load_frequency(state.work);
       rotations.prefetch_other_axes(token);
       rotations.find(state.work, lookup.resolve(lookup.load(token)), frequency);
@@ -90,7 +90,7 @@ struct ThroughputKernel {
 
   ROPEKIT_INLINE static void load(const Call& call, core::Token token, State& state) {
     const auto lookup = core::lookup<Path>(call.problem);
-    const Steps pipeline(call.problem, state.work);
+    const Pipe pipeline(call.problem, state.work);
     if (pipeline.uses(kSlots)) state.slot = call.problem.slots.given.load_index(token);
     if (lookup.is_absent(token)) state.work.heads = 0;
     if (pipeline.uses(kShift)) {
@@ -102,7 +102,7 @@ struct ThroughputKernel {
     }
     if (state.work.heads <= 0) return;
 
-    typename Steps::Address input = pipeline.input(token);
+    typename Pipe::Address input = pipeline.input(token);
     input.first = core::opaque(input.first);
     ROPEKIT_UNROLL
     for (int head = 0; head < kHeads; ++head) {
@@ -114,30 +114,30 @@ struct ThroughputKernel {
 
   ROPEKIT_INLINE static void finish(const Call& call, const ThreadContext& context, State& state) {
     const auto lookup = core::lookup<Path>(call.problem);
-    const Steps pipeline(call.problem, state.work);
+    const Pipe pipeline(call.problem, state.work);
     const Rotations rotations(call, context);
     Action action = rotations.action();
-    bool is_amiss = action != Action::rotate;
+    bool may_have_fault = action != Action::rotate;
     int32_t slot = -1;
     if (pipeline.uses(kStore)) {
       const int64_t given = call.problem.slots.given.decode(state.slot);
       slot = lookup.resolve_slot({}, given, action);
-      is_amiss = given >= 0 && slot < 0;
+      may_have_fault = given >= 0 && slot < 0;
     }
 
     ROPEKIT_UNROLL
     for (int head = 0; head < kHeads; ++head) {
       if (head >= state.work.heads) break;
-      typename Steps::Values values[1];
+      typename Pipe::Values values[1];
       // Even if they are not needed: a value that is set on only some paths holds its register from
       // the start of the kernel.
       state.data[head].unpack(values[0]);
       const bool changes = pipeline.changes(action);
       if (changes) {
-        Rotations::forget();
+        Rotations::prevent_register_caching();
         pipeline.transform([&] { normalize(pipeline, state, head, values[0]); },
                            [&](int) { return rotations; }, values);
-        state.data[head] = Steps::Data::pack(values[0]);
+        state.data[head] = Pipe::Data::pack(values[0]);
       }
 
       const auto convert = [&](core::OutputIndex index, core::Token token, bool is_wanted) {
@@ -160,14 +160,14 @@ struct ThroughputKernel {
         }
       }
     }
-    if (core::unlikely(is_amiss) && (context.thread.x | context.thread.y) == 0)
+    if (core::unlikely(may_have_fault) && (context.thread.x | context.thread.y) == 0)
       report_token<Path>(call, token_of(call, context));
   }
 
   // The parameters stay in the L1 cache, so they are loaded only now.
-  ROPEKIT_INLINE static void normalize(const Steps& pipeline, const State& state, int head,
-                                       typename Steps::Values& values) {
-    typename Steps::Values gains;
+  ROPEKIT_INLINE static void normalize(const Pipe& pipeline, const State& state, int head,
+                                       typename Pipe::Values& values) {
+    typename Pipe::Values gains;
     pipeline.find_gains(head, pipeline.parameter_channels(), nullptr, gains);
     pipeline.normalize(head, state.stats(pipeline, head), gains, nullptr, values);
   }

@@ -24,7 +24,8 @@ class Scale {
 #if defined(__CUDA_ARCH__)
     const Value estimate = detail::multiply(value, inverse_);
     const Value quotient = ::fma(-::fma(estimate, scale_, -value), inverse_, estimate);
-    return quotient == quotient ? quotient : estimate;  // an infinity has no remainder
+    // The step would turn an infinity into NaN, and could lose the sign of a zero.
+    return ::fabs(quotient) > 0 ? quotient : estimate;
 #else
     return value / scale_;
 #endif

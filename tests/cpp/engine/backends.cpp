@@ -109,8 +109,8 @@ class HostRunner : public Backend {
     ++(*counts_)[family];
     for (const auto& [feature, name] : {std::pair{core::kSegments, " with segments"},
                                         {core::kRowSums, " with row sums"},
-                                        {core::kSteps, " with steps"},
-                                        {core::kOwnRotations, " with own rotations"}}) {
+                                        {core::kMultiPassNorm, " with steps"},
+                                        {core::kUnsharedRotations, " with own rotations"}}) {
       if ((queue.planned_features() & feature) != 0) ++(*counts_)[std::string(family) + name];
     }
   }

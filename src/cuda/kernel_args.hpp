@@ -10,12 +10,12 @@
 namespace ropekit::gpu {
 
 template <class Path>
-using ViewFor = std::conditional_t<Path::allows(kRareTensors), core::View, core::CompactView>;
+using ViewFor = std::conditional_t<Path::allows(kGenericLayout), core::View, core::CompactView>;
 
 template <class Path>
 using ProblemFor = core::BasicProblem<ViewFor<Path>>;
 
-// Without kRareTensors, AccessPattern has found that every stride fits.
+// Without kGenericLayout, AccessPattern has found that every stride fits.
 inline void assign(core::CompactView& to, const core::View& from) {
   to = {{from.data, static_cast<uint32_t>(from.outer), static_cast<uint32_t>(from.inner),
          static_cast<uint32_t>(from.head), from.dtype}};
@@ -52,7 +52,7 @@ void assign(core::BasicProblem<V>& to, const core::Problem& from) {
 }
 
 template <class Path, int kMaxPairs = core::kMaxPairs>
-struct Parameters {
+struct KernelArgs {
   // A path that always has tables leaves the frequencies' bytes out of the launch.
   static constexpr int kPairs = Path::needs(kTables) ? 8 : kMaxPairs;
 
