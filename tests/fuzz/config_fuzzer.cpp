@@ -44,7 +44,7 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
   const std::string spec = spec_of(rope->settings);
   const ropekit_rope copy(frequencies::settings_from_spec(spec));
   expect(spec_of(copy.settings) == spec);
-  expect(copy.short_context.radians == rope->short_context.radians);
+  expect(copy.short_context.inv_freq == rope->short_context.inv_freq);
   expect(copy.short_context.amplitude == rope->short_context.amplitude);
   std::optional<ropekit::core::Spectrum> scratch;
   accepted(ropekit::api::guarded([&] { rope->spectrum_for_call(INT64_MAX, scratch); }));

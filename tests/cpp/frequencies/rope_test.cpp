@@ -66,7 +66,7 @@ TEST(Rope, LongRopeKeepsItsFactorsAndComputesNothingInACall) {
   EXPECT_TRUE(rope.needs_seq_len());
 
   std::optional<core::Frequencies> scratch;
-  EXPECT_EQ(rope.handle()->frequencies_for_call(17, scratch).radians[0], 0.25);
+  EXPECT_EQ(rope.handle()->frequencies_for_call(17, scratch).inv_freq[0], 0.25);
   EXPECT_FALSE(scratch.has_value());
 }
 
