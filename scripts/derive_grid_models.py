@@ -30,6 +30,7 @@ from typing import Any
 import diffusers
 import numpy as np
 import transformers
+from diffusers.configuration_utils import ConfigMixin
 
 from scripts import grid_facts as facts
 from scripts import grid_probe as probe
@@ -151,7 +152,7 @@ def derive_rows() -> dict[str, Row]:
     rows, classes = {}, config_classes()
     for name in dir(diffusers.models):
         kind = getattr(diffusers.models, name) if name[0].isupper() else None
-        if inspect.isclass(kind) and issubclass(kind, diffusers.ConfigMixin):
+        if inspect.isclass(kind) and issubclass(kind, ConfigMixin):
             rows[name] = diffusers_row(name, kind)
     for model_type, kind in classes.items():
         is_tower = model_type in facts.TOWERS or getattr(kind, "default_rope_type", "") == "axial"

@@ -64,7 +64,8 @@ def _queries(attention: Any, tables: Any, positions: torch.Tensor, width: int) -
         keywords["cu_seqlens"] = torch.tensor([0, tokens], dtype=torch.int32)
     text = {"encoder_hidden_states": torch.ones(1, 1, width)}
     masked = text | {"attention_mask": torch.ones(1, 1, dtype=torch.bool)}
-    forms = [{}, {"attention_mask": None}, {"encoder_hidden_states": hidden[:, :0]}, text, masked]
+    no_text = {"encoder_hidden_states": hidden[:, :0]}
+    forms: list[Any] = [{}, {"attention_mask": None}, no_text, text, masked]
     errors = []
     for states, form in ((x, form) for form in forms for x in (hidden, hidden[0])):
         try:
@@ -121,7 +122,8 @@ def observe_tower(config: Any) -> Seen:
     """Tries the classes of the tower's module that take its config."""
     family = facts.TOWERS.get(config.model_type, facts.TOWER)
     name = type(config).__module__.replace("configuration_", "modeling_")
-    classes = [x for x in vars(importlib.import_module(name)).values() if inspect.isclass(x)]
+    members = vars(importlib.import_module(name)).values()
+    classes: list[Any] = [x for x in members if inspect.isclass(x)]
     classes = [x for x in classes if x.__module__ == name and "Text" not in x.__name__]
     classes.sort(key=lambda x: not re.search("Vision|ViT", x.__name__))
     rotary = next(x for x in classes if re.search("Rotary|RopePosition", x.__name__))(config)

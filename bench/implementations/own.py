@@ -22,7 +22,9 @@ def _window(case: Case) -> dict[str, Any]:
 def _rope(case: Case) -> ropekit.Rope:
     if case.axis_widths:
         return ropekit.Rope.axial(case.axis_widths, theta=case.theta, pairing=case.pairing)
-    options = _window(case) | ({"axes": axis_of_pair(case)} if case.sections else {})
+    options = _window(case)
+    if case.sections:
+        options["axes"] = axis_of_pair(case)
     if case.yarn:
         factor, context = case.yarn
         options["scaling"] = {
@@ -47,7 +49,7 @@ def _norm(layer: Layer) -> ropekit.Norm:
 
 
 def _by_sequence(case: Case, x: torch.Tensor) -> torch.Tensor:
-    return x.unflatten(0, (-1, case.step_tokens)) if case.step_tokens else x
+    return torch.unflatten(x, 0, (-1, case.step_tokens)) if case.step_tokens else x
 
 
 def _store(layer: Layer) -> ropekit.Store:
