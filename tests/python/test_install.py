@@ -39,6 +39,7 @@ CPP17_PROGRAM = """
 #include <ropekit/compat/aiter.hpp>
 #include <ropekit/compat/ascend.hpp>
 #include <ropekit/compat/cambricon.hpp>
+#include <ropekit/device.hpp>
 #include <vector>
 
 static_assert(__cplusplus == 201703L);

@@ -26,8 +26,10 @@ class Generator : StageDrawer {
     if (is(Entry::shift) && random_.percent(35))
       dtype_ = random_.pick({ROPEKIT_FLOAT8_E4M3, ROPEKIT_FLOAT8_E5M2});
     is_simple_ = is_usual_ && random_.percent(50);
-    if (is_simple_ && is(Entry::rotate) && random_.percent(45))
+    if (is_usual_ && is(Entry::rotate) && random_.percent(is_simple_ ? 45 : 30)) {
       form_ = static_cast<Form>(random_.between(1, static_cast<int>(Form::quantized)));
+      is_simple_ = true;
+    }
     const bool has_rope = !on_tokens || form_ != Form::none || random_.percent(45);
     if (form_ != Form::none) dtype_ = random_.pick({ROPEKIT_BFLOAT16, ROPEKIT_FLOAT16});
     const int64_t grain_bytes = is_usual_ ? 16 : random_.pick({16, 16, 8, 1});
