@@ -85,7 +85,9 @@ def test_gemma_4_vision_pairs_halves_of_each_block(device):
 
 def test_dinov3_has_fractional_positions(device):
     module, x = modeling("dinov3_vit"), data(1, 2, 15, 64)
-    embedding = module.DINOv3ViTRopePositionEmbedding(module.DINOv3ViTConfig()).eval()
+    # The class's name depends on the release of transformers.
+    (kind,) = (x for name, x in vars(module).items() if name.startswith("DINOv3ViTRo"))
+    embedding = kind(module.DINOv3ViTConfig()).eval()
     expected, _ = module.apply_rotary_pos_emb(x, x, *embedding(torch.zeros(1, 3, 3 * 16, 5 * 16)))
     centres = grid(*((2 * np.arange(count) + 1) / count - 1 for count in (3, 5)))
     rope = Rope.axial((32, 32), theta=100, pairing="half")

@@ -162,7 +162,7 @@ def test_a_run_survives_a_peer_that_crashes_and_one_that_is_missing(tmp_path, mo
         "if 'eager' in sys.argv:\n"
         "    import torch\n"
         "    cat = torch.cat\n"
-        "    torch.cat = lambda xs, dim: os._exit(9) if xs[0].itemsize == 4 else cat(xs, dim)\n"
+        "    torch.cat = lambda xs, dim=0: os._exit(9) if xs[0].itemsize == 4 else cat(xs, dim)\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     filters = "--device cpu --case float32-1 float16-1 --impl eager onnxruntime"
