@@ -34,7 +34,7 @@ from diffusers.configuration_utils import ConfigMixin
 
 from scripts import grid_facts as facts
 from scripts import grid_probe as probe
-from scripts.derive_model_types import ROOT, config_classes
+from scripts.derive_model_types import ROOT, config_classes, release
 
 Row = dict[str, Any]
 
@@ -195,7 +195,8 @@ def main() -> None:
         for name, row in rows.items()
     ]
     TABLE.write_text(
-        "// Written by scripts/derive_grid_models.py. Do not edit.\n// clang-format off\n"
+        f"// Written by scripts/derive_grid_models.py from transformers {release()}. Do not edit.\n"
+        "// clang-format off\n"
         f"constexpr std::array<Row, {len(rows)}> kRows{{{{\n" + "\n".join(lines) + "\n}};\n"
     )
     write_docs(rows)

@@ -160,6 +160,7 @@ COMPLETIONS: dict[str, dict[str, Any]] = {
         "caption_channels": [8, 8],
         "llama_layers": [0, 0],
     },
+    "Krea2Transformer2DModel": {"text_num_attention_heads": 1, "text_num_key_value_heads": 1},
     "WanVACETransformer3DModel": {"vace_layers": [0]},
     "EasyAnimateTransformer3DModel": {"in_channels": 4, "out_channels": 4, "patch_size": 2},
     "HunyuanDiT2DModel": {"in_channels": 4, "patch_size": 2, "hidden_size": 88},
@@ -227,6 +228,9 @@ TOWERS = {
     ),
     "pixtral": Family("(row, column) of each patch", _tower_ids, _tower_tables),
     "gemma4_vision": Family("(column, row) of each patch", _tower_ids, _tower_tables),
+    "step3p5_vision": Family(  # its rotary embedding takes (row, column), and swaps them
+        "(column, row) of each patch", _tower_ids, lambda m, p: _tower_tables(m, p.flip(0))
+    ),
     "dinov3_vit": _DINOV3,
     "eomt_dinov3": _DINOV3,
     "llama4_vision_model": Family(

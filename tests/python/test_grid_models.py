@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 import pytest
+from packaging.version import Version
 from programs import ROOT
 
 import ropekit
@@ -12,10 +13,13 @@ import ropekit
 transformers = pytest.importorskip("transformers")
 
 from scripts import grid_facts, grid_probe  # noqa: E402
+from scripts.derive_model_types import config_classes, release  # noqa: E402
 
 TABLE = (ROOT / "src/frequencies/config/grid_models.inc").read_text()
 ROWS = {name: json.loads(row) for name, row in re.findall(r'\{"(.+?)", R"json\((.*)\)json', TABLE)}
 TOWERS = [name for name, row in ROWS.items() if "split" in row and name not in grid_facts.DIFFUSERS]
+# The table is from the newest transformers, which turns these towers unlike an older one.
+CORRECTED_SINCE = {"step3p5_vision"} if Version(release()) < Version(release(TABLE)) else set()
 
 
 def assert_rotates_like(rope, seen, tolerance=1e-4):
@@ -59,10 +63,8 @@ def test_a_diffusers_config_gives_the_models_rotation(name, edited):
 
 @pytest.mark.parametrize("model_type", TOWERS)
 def test_a_vision_towers_config_gives_its_rotation(model_type):
-    from scripts.derive_model_types import config_classes
-
-    if (kind := config_classes().get(model_type)) is None:
-        pytest.skip("this transformers lacks the type")
+    if (kind := config_classes().get(model_type)) is None or model_type in CORRECTED_SINCE:
+        pytest.skip("this transformers lacks the type, or its correction")
     assert ropekit.Rope.from_config({"model_type": model_type}) == ropekit.Rope.from_config(
         kind().to_dict() | {"model_type": model_type}
     )
