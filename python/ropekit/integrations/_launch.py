@@ -77,7 +77,7 @@ def compute(pieces: Sequence[Piece], dim: int, shape: Any, dtype: torch.dtype) -
     if not need_gradient(inputs):
         return fill()
     sizes = [piece.raw.shape[dim] for piece in pieces]
-    result: Tensor = _Filled.apply(fill, calls, dim, sizes, *inputs)  # type: ignore[no-untyped-call]
+    result: Tensor = _Filled.apply(fill, calls, dim, sizes, *inputs)  # type: ignore[no-untyped-call,unused-ignore]
     return result
 
 
