@@ -59,8 +59,10 @@ struct NarrowFormat {
     return value;
   }
 
-  // `value` must be finite, and one that the format holds.
+  // `value` must be one that the format holds.
   [[nodiscard]] uint32_t encode(double value) const {
+    if (std::isnan(value)) return sign - 1;
+    if (std::isinf(value)) return encode(std::copysign(largest, value)) + 1;
     const int exponent = exponent_of(value);
     const auto steps = static_cast<uint32_t>(std::ldexp(std::abs(value), mantissa_bits - exponent));
     const auto binades = static_cast<uint32_t>(exponent - least_exponent);
