@@ -65,7 +65,7 @@ void add_axis(JobBuilder& builder, int axis, NamedTensor first, NamedTensor sin)
               index == kQ ? "q" : "k", " has ", heads,
               " heads. A table for all heads has no dimension for them");
     }
-    builder.set(kTablesPerHead, cos.shape[2] > 1);
+    builder.set(kTablesPerHead, cos.shape[2] != 1);  // with no heads, there is no first row to read
   }
   problem.tables[axis] = {table_view(cos), table_view(given(sin.tensor) ? sin.tensor : cos),
                           cos.shape[cos.ndim == 2 ? 0 : 1]};
