@@ -35,7 +35,7 @@ inline constexpr size_t kFirstSize = 0;
 
 #define ROPEKIT_FIRST_ENDED_WITH(Struct, field) \
   template <>                                   \
-  inline constexpr size_t kFirstSize<Struct> = offsetof(Struct, field) + sizeof(Struct::field)
+  inline constexpr size_t kFirstSize<Struct> = (offsetof(Struct, field) + sizeof(Struct::field))
 
 // NOLINTBEGIN(bugprone-sizeof-expression): some of these fields are pointers
 ROPEKIT_FIRST_ENDED_WITH(ropekit_norm, weight_offset);

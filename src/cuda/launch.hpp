@@ -72,7 +72,9 @@ bool try_launch(const core::Job& job, const Plan& plan, const core::NormBackward
 
 }  // namespace ropekit::gpu
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types
 #define ROPEKIT_INSTANTIATE(TheFamily, Queue)                                                   \
   template bool ropekit::gpu::try_launch<ropekit::gpu::TheFamily>(                              \
       const ropekit::core::Job&, const ropekit::gpu::Plan&, const ropekit::core::NormBackward*, \
       Queue&)
+// NOLINTEND(bugprone-macro-parentheses)

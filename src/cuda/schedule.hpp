@@ -15,10 +15,9 @@ template <class... Families, class Queue>
 const char* launch_first_of(const core::Job& job, const Plan& plan,
                             const core::NormBackward* backward, Queue& queue) {
   const char* family = nullptr;
-  (((family = try_launch<Families>(job, plan, backward, queue) ? Families::kName : nullptr) !=
-    nullptr) ||
-   ...);
-  return family;
+  const bool ran =
+      ((family = Families::kName, try_launch<Families>(job, plan, backward, queue)) || ...);
+  return ran ? family : nullptr;
 }
 
 inline const char* require_kernel(const char* family, const Plan& plan) {
