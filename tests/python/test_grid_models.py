@@ -71,6 +71,7 @@ def test_a_vision_towers_config_gives_its_rotation(model_type):
     keys = ROWS[model_type]["keys"]
     fields = {keys["hidden_size"][0]: 96, keys["heads"][0]: 4, "rope_theta": 345.0}
     fields |= {key: 4 for key in ("num_key_value_heads",) if hasattr(kind, key)}
+    fields |= {key: 96 for key in ("adapter_in_dim",) if hasattr(kind, key)}
     rope = ropekit.Rope.from_config(fields | {"model_type": model_type})
     assert_rotates_like(rope, grid_probe.observe_tower(kind(**fields)))
 
