@@ -8,9 +8,10 @@
 
 namespace ropekit::device {
 
-// term(first) + ... + term(first + kCount - 1), as a balanced tree.
+// term(first) + ... + term(first + kCount - 1), as a balanced tree. With a deduced return type,
+// nvcc would instantiate it for the host too, and refuse a lambda from device code.
 template <int kCount, class Term>
-ROPEKIT_INLINE auto tree_sum(const Term& term, int first = 0) {
+ROPEKIT_INLINE auto tree_sum(const Term& term, int first = 0) -> decltype(term(first)) {
   if constexpr (kCount == 1) {
     return term(first);
   } else {
