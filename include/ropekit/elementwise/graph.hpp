@@ -4,6 +4,7 @@
 #include <concepts>
 #include <utility>
 
+#include "ropekit/device/portable.hpp"
 #include "ropekit/elementwise/convert.hpp"
 
 namespace ropekit::elementwise {
@@ -58,16 +59,7 @@ struct Difference {
 struct Product {
   template <std::floating_point T>
   ROPEKIT_OPERATION T operator()(T a, T b) const {
-#ifdef __CUDA_ARCH__
-    // nvcc never contracts these into an FMA, whatever flags the user's file has.
-    if constexpr (sizeof(T) == 4) {
-      return __fmul_rn(a, b);
-    } else {
-      return __dmul_rn(a, b);
-    }
-#else
-    return a * b;
-#endif
+    return device::detail::multiply(a, b);
   }
 
   template <std::floating_point T>
