@@ -58,6 +58,10 @@ void bind_rope(nb::module_& module) {
       .def("attention_factor", &Rope::attention_factor)
       .def("softmax_factor", &Rope::softmax_factor)
       .def("device_frequencies", device_frequencies)
+      .def("max_length",
+           [](const Rope& rope, int64_t seq_len) {
+             return rope.handle()->max_length_for_call(seq_len);
+           })
       .def("frequencies", &Rope::frequencies);
 }
 

@@ -57,6 +57,11 @@ def assert_close(found, wanted):
     torch.testing.assert_close(found, tuple(y.float() for y in wanted), rtol=2e-6, atol=2e-6)
 
 
+def assert_fails(run, *inputs):
+    with pytest.raises(Exception, match="out of data bounds"):
+        run(*inputs)
+
+
 def floats(*shape):
     return randn(*shape, dtype=torch.float32)
 
@@ -119,14 +124,48 @@ def test_axes_tables_and_longropes_switch_are_exported(export):
     for count in (4, 5):
         x, at = floats(count, 2, 8), torch.randint(count, (2, count))
         assert_close(run(x, at), function(x, at))
+    assert_fails(run, floats(2, 2, 8), torch.tensor([[0, 1], [0, 4]]))
 
 
 def test_a_position_outside_the_table_fails_in_the_runtime(export):
     x, table = floats(2, 1, 8), floats(4, 8)
     run = export(lambda x, at: ropekit.apply(x, angles=table, positions=at), (x, torch.arange(2)))
     for position in (-1, 4):
-        with pytest.raises(Exception, match="out of data bounds"):
-            run(x, torch.tensor([0, position]))
+        assert_fails(run, x, torch.tensor([0, position]))
+
+
+@pytest.mark.parametrize("captured", [False, True])
+def test_bad_boundaries_and_a_short_seq_len_fail_in_the_runtime(captured, export):
+    scaling = {"rope_type": "dynamic", "factor": 2.0, "max_position_embeddings": 2}
+    rope, x = ropekit.Rope(8, scaling=scaling), floats(9, 2, 8)
+    model = Function(lambda x, ends: rope(x, cu_seqlens=ends, seq_len=3)).eval()
+    example = (x, torch.tensor([0, 3, 6, 9], dtype=torch.int32))
+    run = export(torch.export.export(model, example) if captured else model, example)
+    for ends in ([0, 3, 6, 9], [0, 0, 3, 4]):  # the second has more padding than seq_len
+        ends = torch.tensor(ends, dtype=torch.int32)
+        assert_close(run(x, ends), [model(x, ends)])
+    for ends in ([1, 3, 6, 9], [-1, 2, 4, 6], [0, 3, 2, 5], [0, 3, 6, 10], [0, 4, 6, 9]):
+        assert_fails(run, x, torch.tensor(ends, dtype=torch.int32))
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no jit.trace")
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_traced_seq_len_is_followed_or_refused(export):
+    def exported(rope):
+        options = {"input_names": ["x", "at"], "dynamic_axes": {"x": [0], "at": [0]}}
+        function = Function(lambda x, at: rope(x, positions=at, seq_len=x.shape[0])).eval()
+        example = (floats(6, 2, 8), torch.arange(6.0))
+        return function, export(function, example, dynamo=False, **options)
+
+    function, run = exported(ropekit.Rope(8, scaling=LONGROPE))
+    for at in ([0.0, 1, 2, 3], [0.0, 1, 2, 3, 99]):
+        inputs = floats(len(at), 2, 8), torch.tensor(at)
+        assert_close(run(*inputs), [function(*inputs)])
+    for at in ([0, 3.5], [0, -np.inf], [0, 1, 2, 3, np.nan]):
+        assert_fails(run, floats(len(at), 2, 8), torch.tensor(at))
+    scaling = {"rope_type": "dynamic", "factor": 2.0, "max_position_embeddings": 2}
+    with pytest.raises(ValueError, match="seq_len must be a constant"):
+        exported(ropekit.Rope(8, scaling=scaling))
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no jit.trace")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import math
 import sys
 from collections.abc import Callable, Sequence
@@ -18,6 +17,7 @@ from ropekit._arrays import empty_beside
 from ropekit._call import FIELDS, Call, Pair, replace
 from ropekit._rope_settings import RopeSettings
 from ropekit._torch import composed
+from ropekit._torch.arguments import length_of
 from ropekit._torch.internals import example_value
 from ropekit._torch.operands import (
     converts_result,
@@ -27,8 +27,6 @@ from ropekit._torch.operands import (
     table_of,
     window_of,
 )
-
-_LONGEST = 2**40
 
 # Puts numbers into the graph, as a float64 vector on a device.
 Constant: TypeAlias = Callable[[Sequence[float], torch.device], Tensor]
@@ -66,6 +64,26 @@ def _example(value: Any) -> Any:
     return example_value(value) if isinstance(value, torch.SymInt) else value
 
 
+def _example_length(seq_len: Any) -> Any:
+    return _example(length_of(seq_len))
+
+
+def _require(holds: Tensor, value: Tensor) -> Tensor:
+    """The value, in a graph that fails unless all of ``holds`` is true.
+
+    ONNX has no assertion, but its Gather refuses an index past the end.
+    """
+    faults = (~holds).long().sum().reshape(1)
+    return value + value.new_zeros(1).index_select(0, faults).reshape(())
+
+
+def _checked_boundaries(call: Call) -> Tensor:
+    boundaries = call.cu_seqlens.long()
+    tokens = boundaries.new_full((1,), call.q.shape[1 if call.layout == "htd" else 0])
+    is_ordered = boundaries <= torch.cat((boundaries[1:], tokens))
+    return _require(torch.cat((boundaries[:1] == 0, is_ordered)), boundaries)
+
+
 def rotate(call: Call, constant: Constant = _literal) -> Pair:
     if call.k_cache is not None:
         raise ValueError("store cannot be exported to ONNX; write the cache with index_put")
@@ -73,7 +91,10 @@ def rotate(call: Call, constant: Constant = _literal) -> Pair:
         raise ValueError(
             "out_scale, and an out of another type, cannot be exported to ONNX; convert the result"
         )
-    _core.rotate(replace(call, {name: _example(getattr(call, name)) for name in FIELDS}))
+    examples = {name: _example(getattr(call, name)) for name in FIELDS}
+    _core.rotate(replace(call, {**examples, "seq_len": _example_length(call.seq_len)}))
+    if call.cu_seqlens is not None:
+        call = replace(call, {"cu_seqlens": _checked_boundaries(call)})
 
     if window_of(call)[1] == 0:
         cos = sin = None
@@ -81,6 +102,8 @@ def rotate(call: Call, constant: Constant = _literal) -> Pair:
         cos, sin = _table_rows(call, constant)
     else:
         positions = composed.sequences_and_positions(call, call.rope.axes is not None)[1]
+        if call.cu_seqlens is not None:  # the position of padding is never an error
+            positions = torch.where(_is_token(call, positions.shape[-1]), positions, 0)
         cos, sin = _cos_and_sin(call.rope, positions, call.q.dtype, call.seq_len, constant)
         cos, sin = cos.unsqueeze(heads_dim(call)), sin.unsqueeze(heads_dim(call))
         call = replace(call, {name: call.rope._keywords[name] for name in ("pairing", "blocks")})
@@ -98,9 +121,14 @@ def tables(
     seq_len: Any,
     constant: Constant = _literal,
 ) -> Pair:
-    _direct.tables(rope, _example(positions), dtype, _example(seq_len))
+    _direct.tables(rope, _example(positions), dtype, _example_length(seq_len))
     cos, sin = _cos_and_sin(rope, positions, dtype, seq_len, constant)
     return cos.to(dtype), sin.to(dtype)
+
+
+def _is_token(call: Call, count: int) -> Tensor:
+    is_token: Tensor = torch.arange(count, device=call.q.device) < call.cu_seqlens[-1]
+    return is_token
 
 
 def _table_rows(call: Call, constant: Constant) -> Pair:
@@ -110,7 +138,7 @@ def _table_rows(call: Call, constant: Constant) -> Pair:
     past_the_end = table.shape[0] * (table.shape[1] if table.dim() > 2 else 1)
     row = torch.where(has_row, row, row * 0 + past_the_end)
     if call.cu_seqlens is not None:
-        row = row * (torch.arange(row.shape[0], device=row.device) < call.cu_seqlens[-1])
+        row = row * _is_token(call, row.shape[0])
 
     def rows_of(table: Tensor) -> Tensor:
         rows = torch.nn.functional.embedding(row, composed.flat_table(table))
@@ -132,37 +160,45 @@ def _of_radians(angles: Tensor, dtype: torch.dtype, constant: Constant) -> Pair:
 def _cos_and_sin(
     rope: RopeSettings, positions: Tensor, dtype: torch.dtype, seq_len: Any, constant: Constant
 ) -> Pair:
-    positions = positions.double()
+    numbers = _frequencies(rope, seq_len, positions.device, constant)
+    inv_freq, amplitude, max_length = numbers[:-2], numbers[-2], numbers[-1]
+    is_fractional, positions = positions.is_floating_point(), positions.double()
+    if is_fractional:
+        positions = _require(positions.abs() < math.inf, positions)
+    if rope._native.max_length(1) != 0:
+        positions = _require((max_length < 1) | (positions + 1 <= max_length), positions)
     if rope.axes is None:
         per_pair = positions[..., None]
     else:
         per_pair = positions.permute(*range(1, positions.dim()), 0)
         if positions.shape[0] != 1:
             per_pair = per_pair.index_select(-1, constant(rope.axes, positions.device).long())
-    numbers = _frequencies_and_amplitude(rope, seq_len, positions.device, constant)
-    cos, sin = _of_radians(per_pair * numbers[:-1], dtype, constant)
-    amplitude = numbers[-1].to(cos.dtype)
-    return cos * amplitude, sin * amplitude
+    cos, sin = _of_radians(per_pair * inv_freq, dtype, constant)
+    return cos * amplitude.to(cos.dtype), sin * amplitude.to(cos.dtype)
 
 
-def _frequencies_and_amplitude(
+def _frequencies(
     rope: RopeSettings, seq_len: Any, device: torch.device, constant: Constant
 ) -> Tensor:
-    def at(length: int | None) -> list[float]:
+    """Each pair's, then the amplitude, and then the length that they serve, or 0 for any."""
+
+    def at(length: int | None) -> Tensor:
         origin = np.zeros((1,) if rope.axes is None else (1, 1), "int64")
         amplitude = _direct.tables(rope, origin, "float64", length)[0].flat[0]
-        return [*rope.frequencies(length).tolist(), float(amplitude)]
+        numbers = constant([*rope.frequencies(length).tolist(), float(amplitude)], device)
+        # Apart, since a large number would cost a built constant's other numbers their low bits.
+        return torch.cat((numbers, constant([rope._native.max_length(length or 0)], device)))
 
-    if not isinstance(seq_len, torch.SymInt):
-        return constant(at(seq_len), device)
-    # LongRoPE has two sets of frequencies, and the graph chooses between them.
-    short, long = at(1), at(_LONGEST)
-    if short == long:
-        return constant(short, device)
-    switch = bisect.bisect_left(range(_LONGEST), True, lo=1, key=lambda n: at(n) != short)
-    if at(switch) != long:
+    # The TorchScript exporter gives a size as a tensor.
+    if not isinstance(seq_len, (torch.SymInt, Tensor)):
+        return at(seq_len)
+    longest_short = rope._native.max_length(1)
+    if longest_short == 0:
+        return at(None)
+    if rope._native.max_length(longest_short + 1) != 0:
         raise ValueError(
             "seq_len must be a constant to export dynamic NTK to ONNX; or pass apply the angles"
         )
-    is_long: Any = torch.zeros((), dtype=torch.int64, device=device) + seq_len >= switch
-    return torch.where(is_long, constant(long, device), constant(short, device))
+    # LongRoPE has two sets of frequencies, and the graph chooses between them.
+    length = torch.zeros((), dtype=torch.int64, device=device) + seq_len
+    return torch.where(length > longest_short, at(longest_short + 1), at(1))

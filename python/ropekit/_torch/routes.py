@@ -17,7 +17,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ropekit import _core, _direct
 from ropekit._arrays import type_name
-from ropekit._call import Call, Pair
+from ropekit._call import Call, Pair, replace
 from ropekit._core import DIRECT, OPS
 from ropekit._rope_settings import RopeSettings
 from ropekit._torch import autograd, internals, modules, onnx, ops, schemas
@@ -39,7 +39,7 @@ def rotate(call: Call) -> Pair:
 
 
 def rotate_by_ops(call: Call) -> Pair:
-    call = schemas.checked(call)
+    seq_len, call = call.seq_len, schemas.checked(call)
     if _has_dtensor(call):
         if call.q_out is not None or call.k_cache is not None:
             _refuse_dtensor("out" if call.k_cache is None else "store")
@@ -49,7 +49,8 @@ def rotate_by_ops(call: Call) -> Pair:
     if call.q_out is not None or call.k_cache is not None:
         autograd.refuse_writes_with_gradient(call)
     if onnx.is_exporting():
-        return onnx.rotate(call)
+        # A traced length stays a tensor, so that the graph follows it.
+        return onnx.rotate(replace(call, {"seq_len": seq_len}))
     # A compiler or a transform applies its own rules to a write.
     is_eager = not is_dynamo_compiling() and not internals.transforms_active()
     if call.inplace and is_eager and autograd.need_gradient(call):
