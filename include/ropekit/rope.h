@@ -91,7 +91,7 @@ ROPEKIT_API ropekit_status ropekit_rope_from_config(const ropekit_config* config
 typedef struct ropekit_rope_description {
   size_t struct_size;
   int64_t head_dim;
-  ropekit_window window;   /* with its defaults filled in */
+  ropekit_window window;   /* with its defaults filled in; it keeps ROPEKIT_NO_ROTATION */
   const int32_t* axes;     /* one per pair, or null; valid as long as the rope */
   int32_t axis_count;      /* the highest axis plus one; 0 without axes */
   int32_t needs_seq_len;   /* 1 where the frequencies depend on the sequence's length */

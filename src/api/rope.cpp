@@ -57,7 +57,7 @@ ropekit_status ropekit_rope_describe(const ropekit_rope* rope,
     const ropekit_rope& self = pointee(rope, "rope");
     write_struct(description, "description",
                  {.head_dim = self.geometry.head_dim,
-                  .window = self.geometry.window,
+                  .window = self.settings.window,
                   .axes = self.axes.empty() ? nullptr : self.axes.data(),
                   .axis_count = self.geometry.axis_count,
                   .needs_seq_len = self.short_context_length != 0 ? 1 : 0,

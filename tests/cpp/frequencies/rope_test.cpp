@@ -41,6 +41,17 @@ TEST(Rope, FillsInWhatIsNotGiven) {
   EXPECT_FALSE(rope.needs_seq_len());
 }
 
+TEST(Rope, ADescribedWindowMakesTheSameRope) {
+  for (const int64_t rotary_dim : {int64_t{ROPEKIT_NO_ROTATION}, int64_t{2}, int64_t{0}}) {
+    const Rope rope({.head_dim = 4, .window = {.rotary_dim = rotary_dim}});
+    ropekit_rope_description description{.struct_size = sizeof description};
+    ASSERT_EQ(ropekit_rope_describe(rope.handle(), &description), ROPEKIT_OK);
+    EXPECT_EQ(rope.rotary_dim(), rotary_dim == 0 ? 4 : rotary_dim);
+    EXPECT_EQ(Rope({.head_dim = 4, .window = description.window}).frequencies(),
+              rope.frequencies());
+  }
+}
+
 TEST(Rope, ACopyOutlivesTheOriginal) {
   std::optional<Rope> original = Rope::axial({2, 4}, 100);
   const Rope copy = *original;
