@@ -120,7 +120,8 @@ class RopeSettings:
         scaling: A dict with transformers' keys, such as ``{"rope_type": "linear", "factor": 4}``.
         inv_freq: One frequency per pair, in place of ``theta`` and ``scaling``.
         attention_factor: The amplitude on cos and sin, beside ``inv_freq``.
-        axes: For each pair, the position axis that drives it.
+        axes: For each pair, the position axis that drives it. If ``inv_freq`` restarts on another
+            axis, as in an image model, each call must give ``positions``.
         pairing: ``"half"``, ``"interleaved"`` or ``"interleaved_to_half"``.
         rotary_dim: How many channels turn, up to 512. The whole head by default, and 0 for a layer
             without RoPE.

@@ -9,10 +9,23 @@
 namespace ropekit::frequencies {
 namespace {
 
+// A language model shares one falling series of frequencies among its axes, and counts text on all
+// of them. An image model starts the series again on the next axis, and has no text to count.
+bool is_axial(const Settings& settings) {
+  const std::vector<int32_t>& axes = settings.axes;
+  const std::vector<double>& inv_freq = settings.inv_freq;
+  for (size_t pair = 1; pair < std::min(axes.size(), inv_freq.size()); ++pair) {
+    const bool restarts =
+        inv_freq[pair] != 0 && std::abs(inv_freq[pair]) >= std::abs(inv_freq[pair - 1]);
+    if (restarts && axes[pair] != axes[pair - 1]) return true;
+  }
+  return settings.axial_widths.size() > 1;
+}
+
 core::Geometry make_geometry(const Settings& settings, const std::vector<int32_t>& axes) {
   core::Geometry geometry{.head_dim = settings.head_dim,
                           .window = settings.window,
-                          .needs_positions = settings.axial_widths.size() > 1};
+                          .needs_positions = is_axial(settings)};
   geometry.window.rotary_dim = settings.rotary_dim();
   for (size_t pair = 0; pair < axes.size(); ++pair) {
     geometry.axis_of_pair.at(pair) = static_cast<uint8_t>(axes[pair]);

@@ -144,7 +144,8 @@ def test_an_axial_rope_needs_positions(place):
         Rope.axial((4, 2, 2))(np.ones((2, 1, 8), "float32"), layout="thd", **place)
 
 
-def test_text_needs_none_under_a_multimodal_rope():
+@pytest.mark.parametrize("inv_freq", [None, reference.frequencies(8)])
+def test_text_needs_none_under_a_multimodal_rope(inv_freq):
     x = data(5, 2, 8)
-    found = Rope(8, axes=[0, 0, 1, 2])(x, layout="thd")
+    found = Rope(8, inv_freq=inv_freq, axes=[0, 0, 1, 2])(x, layout="thd")
     reference.assert_right(found.numpy(), reference.rotate_at(x.numpy(), np.arange(5)))

@@ -164,17 +164,20 @@ def positions_for(
     """--positions as ``[axes or 1, sequences, tokens]``, where ``shape`` is the last two."""
     axes = max(rope.axes or [0]) + 1 if rope else None
     positions = _spread_positions(_read_positions(source, shape[1]), source, layout, shape, axes)
-    if rope and rope.axes and len(positions) == 1 and is_axial(rope):
+    if rope and rope.axes and len(positions) == 1 and _needs_positions(rope):
         raise ValueError(
             f"this RoPE is for a grid of tokens, so give --positions of [{axes}, {shape[1]}]"
         )
     return positions
 
 
-def is_axial(rope: ropekit.Rope) -> bool:
-    """Whether the frequencies start afresh on another axis. A token's index then means nothing."""
-    inv_freq = abs(rope.frequencies())
-    return bool((np.diff(inv_freq[inv_freq > 0]) >= 0).any())
+def _needs_positions(rope: ropekit.Rope) -> bool:
+    """The library refuses to count the tokens of a grid."""
+    try:
+        rope(np.zeros((1, 1, rope.head_dim), np.float32), layout="thd", seq_len=1)
+    except ValueError:
+        return True
+    return False
 
 
 def files_named(arguments: Namespace) -> list[Path]:

@@ -192,6 +192,7 @@ class Generator : StageDrawer {
       const int64_t highest = random_.between(0, 3);
       test_.axes.resize(pairs);
       for (int32_t& axis : test_.axes) axis = static_cast<int32_t>(random_.between(0, highest));
+      std::ranges::sort(frequencies, std::greater{});  // or the rope would need positions
       settings.axes = test_.axes.data();
       settings.axes_count = pairs;
       axis_count_ = *std::max_element(test_.axes.begin(), test_.axes.end()) + 1;
