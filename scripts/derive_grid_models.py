@@ -34,7 +34,8 @@ from diffusers.configuration_utils import ConfigMixin
 
 from scripts import grid_facts as facts
 from scripts import grid_probe as probe
-from scripts.derive_model_types import ROOT, config_classes, release
+from scripts.derive_model_types import ROOT, release
+from scripts.model_rows import config_classes
 
 Row = dict[str, Any]
 
@@ -45,6 +46,7 @@ SPLITS = (
     "listed",
     "halves",
     "thirds",
+    "equal_thirds",
     "quarter_for_time",
     "alternate_frequencies",
     "alternate_axes",
@@ -62,6 +64,7 @@ def axes_and_frequencies(split: str, values: Row) -> tuple[Any, Any]:
     widths = {
         "listed": values.get("widths", []),
         "thirds": [size - 2 * third, third, third],
+        "equal_thirds": [third] * 3,  # the rest of the head does not turn
         "quarter_for_time": [size // 4, 3 * eighth, 3 * eighth],
     }.get(split, [size // 2] * 2)
     scales = values.get("ntk_scales", [1] * len(widths))
@@ -80,13 +83,14 @@ def explains(seen: probe.Seen, split: str, pairing: str, blocks: int, values: Ro
     """Whether undoing this rotation makes all queries alike."""
     try:
         axes, frequencies = axes_and_frequencies(split, values)
-        channels = np.arange(seen.queries.shape[1])
+        channels = np.arange(2 * len(axes))
         halves = channels.reshape(blocks, 2, -1).swapaxes(0, 1).reshape(2, -1)
         first, second = halves if pairing == "half" else channels.reshape(-1, 2).T
         pairs = seen.queries[:, first] + 1j * seen.queries[:, second]
         before = pairs * np.exp(-1j * seen.positions[axes].T * frequencies)
     except (ValueError, IndexError):  # the sizes don't fit
         return False
+    before = np.hstack([before, seen.queries[:, len(channels) :]])
     return bool(abs(before - before[0]).max() < TOLERANCE * abs(before).max())
 
 

@@ -227,6 +227,11 @@ TOWERS = {
         _MERGED,
     ),
     "pixtral": Family("(row, column) of each patch", _tower_ids, _tower_tables),
+    "minimax_m3_vl_vision": Family(
+        f"{_VIDEO}. The patches come in squares of spatial_merge_size",
+        lambda _: grid(FRAMES, ROWS, COLUMNS),
+        _tower_tables,
+    ),
     "gemma4_vision": Family("(column, row) of each patch", _tower_ids, _tower_tables),
     "step3p5_vision": Family(  # its rotary embedding takes (row, column), and swaps them
         "(column, row) of each patch", _tower_ids, lambda m, p: _tower_tables(m, p.flip(0))

@@ -1,6 +1,7 @@
 """from_config for image and video models, against their own attention layers."""
 
 import json
+import pickle
 import re
 
 import numpy as np
@@ -9,17 +10,20 @@ from packaging.version import Version
 from programs import ROOT
 
 import ropekit
+from ropekit._rope_settings import describe_config
 
 transformers = pytest.importorskip("transformers")
 
 from scripts import grid_facts, grid_probe  # noqa: E402
-from scripts.derive_model_types import config_classes, release  # noqa: E402
+from scripts.derive_model_types import release  # noqa: E402
+from scripts.model_rows import config_classes  # noqa: E402
 
 TABLE = (ROOT / "src/frequencies/config/grid_models.inc").read_text()
 ROWS = {name: json.loads(row) for name, row in re.findall(r'\{"(.+?)", R"json\((.*)\)json', TABLE)}
 TOWERS = [name for name, row in ROWS.items() if "split" in row and name not in grid_facts.DIFFUSERS]
 # The table is from the newest transformers, which turns these towers unlike an older one.
-CORRECTED_SINCE = {"step3p5_vision"} if Version(release()) < Version(release(TABLE)) else set()
+IS_OLDER = Version(release()) < Version(release(TABLE))
+CORRECTED_SINCE = {"minimax_m3_vl_vision", "step3p5_vision"} if IS_OLDER else set()
 
 
 def assert_rotates_like(rope, seen, tolerance=1e-4):
@@ -87,6 +91,17 @@ def test_a_multimodal_config_gives_its_tower_when_asked(inner_type, command_line
     (tmp_path / "config.json").write_text(json.dumps(config))
     text = command_line("inspect .")[1]
     assert "2 position axes drive 16, 16 pairs" in text and "(row, column)" in text
+
+
+@pytest.mark.parametrize("name", [name for name, row in ROWS.items() if "split" in row])
+def test_no_image_or_video_model_is_rotated_by_a_tokens_index(name):
+    key = "_class_name" if name in grid_facts.DIFFUSERS else "model_type"
+    config = {key: name} | ROWS[name].get("needs", {}) | grid_facts.COMPLETIONS.get(name, {})
+    rope = ropekit.Rope.from_config(config)
+    listed = ropekit.Rope(**describe_config(config)["layer_types"][0]["settings"])
+    for each in (rope, listed, pickle.loads(pickle.dumps(rope))):
+        with pytest.raises(ValueError, match="axial rope needs positions"):
+            each(np.ones((2, 1, rope.head_dim), np.float32), layout="thd")
 
 
 def test_overrides_replace_what_the_config_says():

@@ -14,7 +14,7 @@ from ropekit._rope_settings import describe_config
 transformers = pytest.importorskip("transformers")
 
 from scripts import derive_model_types as derive  # noqa: E402
-from scripts import model_facts, model_probe  # noqa: E402
+from scripts import model_defaults, model_facts, model_probe, model_rows  # noqa: E402  # noqa: E402
 
 TABLE = derive.read_table()
 OWN = model_facts.OUTSIDE_TRANSFORMERS.keys() | model_facts.SAME_AS.keys()
@@ -26,7 +26,7 @@ RESPELLED_SINCE = {
     *("modernvbert", "pe_audio_video", "pe_video", "qwen4_exp_text", "recurrent_gemma"),
     "vision-text-dual-encoder",
 }
-INSTALLED = derive.config_classes() if IS_OLDER else TABLE
+INSTALLED = model_rows.config_classes() if IS_OLDER else TABLE
 CHECKED = {n: row for n, row in TABLE.items() if n in INSTALLED and n not in OWN | CORRECTED_SINCE}
 TEXT_MODELS = [name for name, row in CHECKED.items() if "pairing" in row]
 HOLDERS = [name for name, row in CHECKED.items() if "text_type" in row]
@@ -164,7 +164,7 @@ def test_a_nested_text_config_gets_its_holders_defaults(model_type):
     inner = {"model_type": row["text_type"], "vocab_size": 300000}
     if TABLE.get(row["text_type"], {}).get("text"):
         inner["text_config"] = {"head_dim": 128}
-    config = derive.load(model_type, **{row["text"]: inner})
+    config = model_defaults.load(model_type, **{row["text"]: inner})
     if config is None:
         pytest.skip("transformers needs more than this")
     text = config
@@ -178,7 +178,7 @@ def test_a_nested_text_config_gets_its_holders_defaults(model_type):
 
 @pytest.mark.parametrize("model_type", HOLDERS)
 def test_a_holders_own_keys_do_not_disturb_its_text_model(model_type):
-    config = derive.load(model_type)
+    config = model_defaults.load(model_type)
     text = getattr(config, TABLE[model_type]["text"], None)
     if text is None:
         pytest.skip("transformers has no default text model for it")
@@ -258,6 +258,6 @@ def test_the_docs_list_the_table():
 def test_the_script_writes_the_table_that_is_checked_in():
     if IS_OLDER:
         same = CHECKED.keys() - RESPELLED_SINCE
-        assert [n for n in sorted(same) if derive.derive_row(n, INSTALLED[n]) != TABLE[n]] == []
+        assert [n for n in sorted(same) if model_rows.derive_row(n, INSTALLED[n]) != TABLE[n]] == []
     else:
-        assert derive.table_source(*derive.derive_table()) == derive.TABLE.read_text()
+        assert derive.table_source(*model_rows.derive_table()) == derive.TABLE.read_text()

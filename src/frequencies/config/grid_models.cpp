@@ -50,8 +50,10 @@ class GridModel {
     settings.axial_widths = widths(settings.head_dim);
     int64_t total = 0;
     for (const int64_t width : settings.axial_widths) total += width;
-    require(settings.head_dim == 0 || total == settings.head_dim, "the axes take ", total,
-            " channels, but the head has ", settings.head_dim);
+    const bool is_partial = row_["split"].text() == "equal_thirds";
+    if (is_partial) settings.window.rotary_dim = total;
+    require(settings.head_dim == 0 || total == settings.head_dim || is_partial, "the axes take ",
+            total, " channels, but the head has ", settings.head_dim);
     rearrange();
     for (const std::string& key : overrides_.keys()) rope_.from_defaults.erase(key);
     apply_keywords(overrides_, settings);
@@ -92,6 +94,7 @@ class GridModel {
   std::vector<int64_t> widths(int64_t size) {
     const std::string split = row_["split"].text();
     if (split == "thirds") return {size - size / 6 * 4, size / 6 * 2, size / 6 * 2};
+    if (split == "equal_thirds") return {size / 6 * 2, size / 6 * 2, size / 6 * 2};
     if (split == "quarter_for_time") return {size / 4, size / 8 * 3, size / 8 * 3};
     if (split != "listed") return {size / 2, size / 2};
     std::vector<int64_t> listed;
@@ -103,14 +106,15 @@ class GridModel {
     return listed;
   }
 
-  // Runs whose frequencies are not those of Rope.axial become a list, with an axis for each pair.
+  // Runs that Rope.axial can't make become a list of frequencies, with an axis for each pair.
   void rearrange() {
     Settings& settings = rope_.settings;
     const std::string split = row_["split"].text();
     const Field scales = value("ntk_scales");
     rope_.from_defaults.erase("ntk_scales");
     const bool overrides_lists = overrides_["inv_freq"] || overrides_["axes"];
-    if (!scales && !split.starts_with("alternate") && !overrides_lists) return;
+    const bool is_partial = settings.window.rotary_dim != 0;
+    if (!scales && !split.starts_with("alternate") && !is_partial && !overrides_lists) return;
 
     const Settings axial = complete_settings(settings);
     settings.head_dim = axial.head_dim;

@@ -1,6 +1,6 @@
 // Written by scripts/derive_grid_models.py from transformers 5.27. Do not edit.
 // clang-format off
-constexpr std::array<Row, 181> kRows{{
+constexpr std::array<Row, 183> kRows{{
 {"AsymmetricAutoencoderKL", R"json({"refused": "it has no RoPE"})json"},
 {"AudioLDM2ProjectionModel", R"json({"refused": "it has no RoPE"})json"},
 {"AuraFlowTransformer2DModel", R"json({"refused": "it has no RoPE"})json"},
@@ -145,6 +145,8 @@ constexpr std::array<Row, 181> kRows{{
 {"llama4_vision_model", R"json({"blocks": 1, "defaults": {"heads": 16, "hidden_size": 768, "theta": 10000.0}, "keys": {"head_dim": ["head_dim"], "heads": ["num_attention_heads"], "hidden_size": ["hidden_size"], "theta": ["rope_theta"]}, "pairing": "interleaved", "positions": "(column + 1, row + 1) of each patch, and (0, 0) for the class token, which comes last", "split": "halves"})json"},
 {"llava_onevision1_5", R"json({"tower": "llava_onevision1_5_vision"})json"},
 {"llava_onevision1_5_vision", R"json({"blocks": 1, "defaults": {"heads": 16, "hidden_size": 1024, "theta": 10000.0}, "keys": {"head_dim": ["head_dim"], "heads": ["num_heads", "num_attention_heads"], "hidden_size": ["hidden_size"], "theta": ["rope_theta"]}, "pairing": "half", "positions": "the position ids that the tower passes to its rotary embedding, with one row per axis", "split": "halves"})json"},
+{"minimax_m3_vl", R"json({"tower": "minimax_m3_vl_vision"})json"},
+{"minimax_m3_vl_vision", R"json({"blocks": 1, "defaults": {"heads": 16, "hidden_size": 1280, "theta": 10000.0}, "keys": {"head_dim": ["head_dim"], "heads": ["num_attention_heads"], "hidden_size": ["hidden_size"], "theta": ["rope_theta"]}, "pairing": "half", "positions": "(frame, row, column) of each patch. The patches come in squares of spatial_merge_size", "split": "equal_thirds"})json"},
 {"mlcd", R"json({"blocks": 1, "defaults": {"heads": 16, "hidden_size": 1664, "theta": 10000.0}, "keys": {"head_dim": ["head_dim"], "heads": ["num_attention_heads"], "hidden_size": ["hidden_size"], "theta": ["rope_theta"]}, "pairing": "half", "positions": "the position ids that the tower passes to its rotary embedding, with one row per axis", "split": "halves"})json"},
 {"mlcd_vision_model", R"json({"blocks": 1, "defaults": {"heads": 16, "hidden_size": 1664, "theta": 10000.0}, "keys": {"head_dim": ["head_dim"], "heads": ["num_attention_heads"], "hidden_size": ["hidden_size"], "theta": ["rope_theta"]}, "pairing": "half", "positions": "the position ids that the tower passes to its rotary embedding, with one row per axis", "split": "halves"})json"},
 {"muse_glimmer", R"json({"tower": "muse_glimmer_vision"})json"},
