@@ -25,9 +25,16 @@ def _order_of(array: Array) -> Literal["C", "K"]:
     return "C" if is_broadcast else "K"
 
 
+def has_attribute(value: object, name: str) -> bool:
+    """`hasattr`, which torch.compile can't trace on a number that it has made symbolic."""
+    if isinstance(value, (int, float)):
+        value = 0 if isinstance(value, int) else 0.0
+    return hasattr(value, name)
+
+
 def index_of(value: Any, name: str) -> int:
     """An int argument, which may be a NumPy integer or an array that holds one, but no bool."""
-    if not isinstance(value, bool) and hasattr(value, "__index__"):
+    if not isinstance(value, bool) and has_attribute(value, "__index__"):
         try:
             return operator.index(value)
         except TypeError:  # every array has the method, whatever it holds

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from ropekit import _direct
-from ropekit._arrays import is_torch
+from ropekit._arrays import has_attribute, is_torch
 from ropekit._call import Call, replace
 from ropekit._stages import Norm, Store, is_module, norm_fields, out_fields, store_fields
 
@@ -45,7 +45,7 @@ def complete(call: Call, out: Any, out_scale: Any, norm: Norm | None, store: Sto
 
 def _refuse_unnamed_layout(q: Any) -> None:
     """The core takes 3-D data for "thd", as C callers and exported programs need."""
-    if (is_torch(q) or hasattr(q, "ndim")) and q.ndim == 3:
+    if (is_torch(q) or has_attribute(q, "ndim")) and q.ndim == 3:
         raise ValueError(
             "layout must be named (thd, bsd or htd) for 3-D input without positions, cu_seqlens or "
             f"store, since a wrong guess would be silent; q has shape {list(q.shape)}"

@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
-from ropekit._arrays import Array, is_torch
+from ropekit._arrays import Array, has_attribute, is_torch
 
 # What a stored Norm or op means where it has no `over`: the weight's shape decides, and one of
 # [heads, head_size] normalises across heads.
@@ -81,7 +81,7 @@ _STORE_FIELDS = tuple(field.name for field in fields(Store))
 
 def is_module(weight: object) -> bool:
     # Older releases of torch.compile can't trace hasattr on a tensor.
-    return weight is not None and not is_torch(weight) and hasattr(weight, "forward")
+    return weight is not None and not is_torch(weight) and has_attribute(weight, "forward")
 
 
 def _given(stage: Any, names: tuple[str, ...]) -> dict[str, Any]:

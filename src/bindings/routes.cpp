@@ -52,7 +52,7 @@ nb::object dispatch(const Record& record) {
   switch (route_of(record.given(), true, views)) {
     case kDirect: return rotate(record, views);
     case kAutograd: return imported<"ropekit._torch.autograd", "rotate">()(record.tuple());
-    default: return imported<"ropekit._torch.routes", "rotate_by_ops">()(record.tuple());
+    default: return imported<"ropekit._torch.routes", "rotate_eagerly_by_ops">()(record.tuple());
   }
 }
 

@@ -51,6 +51,49 @@ def test_compiled_gradients_are_those_of_the_separate_steps(name, inplace, devic
     )
 
 
+def _normed(x, weight, **options):
+    return ROPE(x, layout="thd", norm=ropekit.Norm(weight, **{"eps": 0.5, **options}))
+
+
+def _stored(x, scale):
+    cache, slots = x.new_zeros(1, *x.shape), torch.arange(len(x))
+    ROPE(x, x, store=ropekit.Store(cache, slots, k_scale=scale))
+    return cache
+
+
+def _shifted(x, delta):
+    cache = x[None].clone()
+    ROPE.shift(cache, torch.arange(len(x)), delta)
+    return cache
+
+
+def _windowed(x, **window):
+    return ropekit.apply(x, angles=x[:, 0, :4], layout="thd", **{"rotary_dim": 4, **window})
+
+
+NUMBERS = {
+    "weight": (_normed, 1, 1.0),
+    "eps": (lambda x, n: _normed(x, 1, eps=n), 2, 0.25),
+    "weight_offset": (lambda x, n: _normed(x, x[0, 0], weight_offset=n), 2, 0.25),
+    "out_scale": (lambda x, n: ROPE(x, layout="thd", out=x.clone(), out_scale=n), 2, 0.25),
+    "k_scale": (_stored, 2, 0.25),
+    "offsets and seq_len": (lambda x, n: ROPE(x, layout="thd", offsets=n, seq_len=9 * n), 2, 3),
+    "adjoint": (lambda x, n: ROPE(x, layout="thd", adjoint=n), 0, 1),
+    "delta": (_shifted, 2, 3),
+    "rotary_dim": (lambda x, n: _windowed(x, rotary_dim=n), 4, 8),
+    "rotary_offset and blocks": (lambda x, n: _windowed(x, rotary_offset=n, blocks=n), 1, 2),
+}
+
+
+@pytest.mark.parametrize("name", NUMBERS)
+def test_a_number_may_be_symbolic(name):
+    """The compiler makes it so once it has seen another value there, in whichever call."""
+    function, *numbers = NUMBERS[name]
+    x, traced = randn(3, 2, 8), compiled(function, dynamic=True)
+    for number in numbers:
+        assert_same(traced(x, number), function(x, number))
+
+
 def test_the_compiled_norm_is_one_op_each_way_and_saves_only_its_inputs(device):
     graphs = []
 
@@ -159,6 +202,7 @@ def test_compiled_forward_mode_never_drops_a_tangent(device):
     assert_same(compiled(tangent)(x), rotate_half(x, torch.arange(3, device=device)) + x)
 
 
+@pytest.mark.filterwarnings("error:Dynamo ")
 @pytest.mark.parametrize("compiles", [False, True])
 @pytest.mark.parametrize(
     ("spoil", "message"),

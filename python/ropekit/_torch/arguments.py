@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ropekit._arrays import Array, index_of, namespace
+from ropekit._arrays import Array, has_attribute, index_of, namespace
 
 
 def refuse_nested(tensor: Tensor, name: str) -> None:
@@ -58,15 +58,13 @@ def integer_of(value: Any, name: str) -> Any:
 def real_of(value: Any, name: str) -> float:
     if isinstance(value, float):
         return value
-    if isinstance(value, (bool, Tensor)) or not hasattr(value, "__float__"):
+    if isinstance(value, (bool, Tensor)) or not has_attribute(value, "__float__"):
         raise TypeError(f"{name} must be a number on the host, but got {type(value).__name__}")
     return float(value)
 
 
 def scale_of(value: Any, name: str) -> Any:
-    is_array = isinstance(value, Tensor) or (
-        not isinstance(value, (int, float)) and hasattr(value, "__len__")
-    )
+    is_array = isinstance(value, Tensor) or has_attribute(value, "__len__")
     return tensor_of(value, name) if is_array else real_of(value, name)
 
 
@@ -87,6 +85,6 @@ def length_of(seq_len: Any) -> Any:
 def tensor_or_integer(value: Any, name: str) -> tuple[Array, int]:
     if isinstance(value, (int, torch.SymInt)):
         return None, integer_of(value, name)
-    if isinstance(value, Tensor) or hasattr(value, "__len__"):
+    if isinstance(value, Tensor) or has_attribute(value, "__len__"):
         return tensor_of(value, name), 0
     return None, integer_of(value, name)

@@ -51,6 +51,9 @@ current_cuda_device = _find("_C._cuda_getDevice", torch.cuda.current_device)
 # torch.autograd.Function without its rules for functorch, whose levels reach an op one at a time.
 SingleLevelFunction: Any = _find("autograd.function._SingleLevelFunction", torch.autograd.Function)
 
+# torch.compiler.disable, which imports the compiler only when the function is called.
+without_compiler = _find("_disable_dynamo", lambda function: function)
+
 
 def _increment_each(tensors: Sequence[Tensor]) -> None:
     for tensor in tensors:

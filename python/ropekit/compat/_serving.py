@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from ropekit._apply import apply
-from ropekit._arrays import Array, is_torch
+from ropekit._arrays import Array, has_attribute, is_torch
 
 
 def require_arrays(**arrays: Any) -> None:
     """For those whose shape is read before `apply` sees them."""
     for name, array in arrays.items():
-        if not is_torch(array) and not hasattr(array, "ndim"):
+        if not is_torch(array) and not has_attribute(array, "ndim"):
             raise TypeError(f"{name} must be an array, but got {type(array).__name__}")
 
 

@@ -38,7 +38,7 @@ bool stands_out(const Model& model, const Field& pattern, size_t layer, size_t c
   }
   const size_t period =
       count_of(key && model.given(key.text()) ? model.given(key.text()) : pattern["period"]);
-  const std::string& anchor = pattern["anchor"].text();
+  const std::string anchor = pattern["anchor"].text();
   if (anchor == "first") return layer % period == 0;
   return (anchor == "last" ? count - 1 - layer : layer + 1) % period == 0;
 }

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ropekit._arrays import has_attribute
 from ropekit._torch.arguments import refuse_nested
 from ropekit.compat._calls import names_of
 from ropekit.compat._torch import aiter, ascend, cambricon, muls
@@ -53,7 +54,7 @@ def run(
 
 def _require_tensor(array: Any, name: str) -> None:
     if not isinstance(array, Tensor):
-        error = ValueError if hasattr(array, "ndim") else TypeError
+        error = ValueError if has_attribute(array, "ndim") else TypeError
         raise error(
             f"{name} must be a PyTorch tensor in a call that PyTorch differentiates or traces, "
             f"but got {type(array).__name__}; convert it"
