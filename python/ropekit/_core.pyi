@@ -1,5 +1,5 @@
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 from ropekit._call import Call, Pair
 
@@ -8,6 +8,7 @@ DIRECT: int
 OPS: int
 
 class EarlierFault(IndexError, ValueError): ...
+class CheckedViews: ...
 
 def info() -> dict[str, Any]: ...
 def set_num_threads(n: int, /) -> None: ...
@@ -15,6 +16,9 @@ def check(cuda_index: int, /) -> None: ...
 def synchronize(cuda_index: int, /) -> None: ...
 def preload(cuda_index: int, /) -> None: ...
 def route_of(arguments: tuple[Any, ...], /) -> int: ...
+
+# None unless the route is direct. They serve only while the arguments live.
+def direct_views(arguments: tuple[Any, ...], /) -> CheckedViews | None: ...
 
 # What `apply` and a Rope return, from their arguments and the leading fields of a Call.
 def call(out: Any, out_scale: Any, norm: Any, store: Any, /, *fields: Any) -> Any: ...
@@ -26,36 +30,20 @@ def dispatch(call: Call, /) -> Pair: ...
 def rotate(call: Call, /) -> Pair: ...
 
 # The gradients of q, its weight and its bias, and then those of k. None stands for what is missing.
-def norm_backward(call: Call, q_out_grad: Any, k_out_grad: Any, /) -> tuple[Any, ...]: ...
-
-# Calls a function of this module and tells autograd of the writes, with no gap for Ctrl-C.
-def write(function: Callable[..., Any], written: Iterable[Any], /, *arguments: Any) -> None: ...
+def norm_backward(
+    call: Call, q_out_grad: Any, k_out_grad: Any, views: CheckedViews | None = None, /
+) -> tuple[Any, ...]: ...
 def shift(rope: Rope, k_cache: Any, slots: Any, delta: Any, seq_len: int | None, /) -> None: ...
 def tables(rope: Rope, positions: Any, cos: Any, sin: Any, seq_len: int | None, /) -> None: ...
 
-# The vendors' operators. AITER's are named without "_impl", and take positional arguments.
-aiter: dict[str, Callable[..., None]]
-
-def cambricon_rotary(
-    output: Any,
-    input: Any,
-    sin_cache: Any,
-    cos_cache: Any,
-    position_ids: Any,
-    cu_seqlens: Any,
-    interleaved: bool,
-    discrete: bool,
-    dynamic_ntk: bool,
-    max_seqlen: int,
-    /,
-) -> None: ...
-def cambricon_glm6b_rotary(
-    output: Any, input: Any, sin_cache: Any, cos_cache: Any, position_ids: Any, interleaved: bool, /
-) -> None: ...
-def ascend_rotary_pos_emb(
-    q: Any, k: Any, cos: Any, sin: Any, layout: int, rotary_mode: str, /
-) -> None: ...
-def ascend_muls(x: Any, scalar: float, out: Any, /) -> None: ...
+# A vendor's operator. It takes the views, then a tuple of the outputs, the inputs and the other
+# arguments, and last how many outputs the caller gave. AITER's are named without "_impl".
+_Operator: TypeAlias = Callable[[CheckedViews, tuple[Any, ...], int], None]
+aiter: dict[str, _Operator]
+cambricon_rotary: _Operator
+cambricon_glm6b_rotary: _Operator
+ascend_rotary_pos_emb: _Operator
+ascend_muls: _Operator
 
 # For the benchmark: bfloat16 [B, S, heads, Dh] in place, [S, Dh] tables, and a flat scratch.
 def ascend_rope_fused(q: Any, k: Any, cos: Any, sin: Any, /) -> None: ...

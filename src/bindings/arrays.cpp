@@ -50,16 +50,21 @@ Kind classify(nb::handle value) {
   return is_instance(value, "numpy", "ndarray") ? Kind::numpy : Kind::not_an_array;
 }
 
-ArrayType type_of(nb::handle value) {
-  static std::vector<ArrayType> known;  // guarded by the GIL
-  for (const ArrayType& entry : known) {
-    if (entry.type == Py_TYPE(value.ptr())) return entry;
-  }
+std::vector<ArrayType> known_types;  // guarded by the GIL
+
+[[gnu::noinline]] ArrayType add_type_of(nb::handle value) {
   const Kind kind = classify(value);
   const ArrayType entry{Py_TYPE(value.ptr()), kind,
                         is_torch(kind) ? exchange_api_of(value.type()) : nullptr};
   value.type().inc_ref();
-  return known.emplace_back(entry);
+  return known_types.emplace_back(entry);
+}
+
+ArrayType type_of(nb::handle value) {
+  for (const ArrayType& entry : known_types) {
+    if (entry.type == Py_TYPE(value.ptr())) return entry;
+  }
+  return add_type_of(value);
 }
 
 [[noreturn]] void refuse_dtype(nb::handle array, const char* name) {
@@ -103,7 +108,7 @@ int32_t dlpack_dtype_of(const dlpack::Tensor& tensor) {
   return ROPEKIT_NO_DTYPE;
 }
 
-void set_rank(Tensor& view, int64_t ndim, const char* name) {
+void set_rank(ropekit_tensor& view, int64_t ndim, const char* name) {
   core::require(ndim <= ROPEKIT_MAX_DIMS, name, " must have at most ", ROPEKIT_MAX_DIMS,
                 " dimensions, but has ", ndim);
   view.ndim = static_cast<int32_t>(ndim);
@@ -154,19 +159,27 @@ Tensor cupy_view(nb::handle array, const char* name) {
              text_of(array.attr("device")));
 }
 
-Tensor dlpack_view(nb::handle array, const char* name, const dlpack::ExchangeApi& exchange) {
+// It fills the caller's view, since a copy would wait for these narrower stores.
+void read_dlpack(nb::handle array, const char* name, const dlpack::ExchangeApi& exchange,
+                 ropekit_tensor& view) {
   dlpack::Tensor tensor{};
   if (exchange.borrow(array.ptr(), &tensor) != 0) throw nb::python_error();
   const int32_t dtype = dlpack_dtype_of(tensor);
   if (dtype == ROPEKIT_NO_DTYPE) refuse_dtype(array, name);
   const bool on_cpu = tensor.device_type == dlpack::kCpu || tensor.device_type == dlpack::kCudaHost;
   if (!on_cpu && tensor.device_type != dlpack::kCuda) refuse_device(array, name);
-  Tensor view = ropekit_dense(static_cast<char*>(tensor.data) + tensor.byte_offset, dtype,
-                              tensor.ndim, tensor.shape);
   set_rank(view, tensor.ndim, name);
-  if (tensor.strides != nullptr) std::copy_n(tensor.strides, tensor.ndim, view.strides);
+  view.data = static_cast<char*>(tensor.data) + tensor.byte_offset;
+  view.dtype = dtype;
   view.device = on_cpu ? cpu_device : cuda_device(tensor.device_id);
-  return view;
+  for (int dim = 0; dim < ROPEKIT_MAX_DIMS; ++dim) {
+    view.shape[dim] = dim < tensor.ndim ? tensor.shape[dim] : 0;
+    view.strides[dim] = dim < tensor.ndim && tensor.strides != nullptr ? tensor.strides[dim] : 0;
+  }
+  if (tensor.strides == nullptr) {
+    const ropekit_tensor dense = ropekit_dense(view.data, dtype, tensor.ndim, tensor.shape);
+    std::ranges::copy(dense.strides, view.strides);
+  }
 }
 
 // As PyTorch's own export does, for the tensors that its attributes would let pass.
@@ -235,8 +248,11 @@ Tensor view_of(nb::handle array, const char* name, Use use) {
 bool try_view(nb::handle tensor, const char* name, ropekit_tensor& view) {
   const dlpack::ExchangeApi* exchange = type_of(tensor).exchange;
   try {
-    view =
-        exchange != nullptr ? dlpack_view(tensor, name, *exchange) : attribute_view(tensor, name);
+    if (exchange != nullptr) {
+      read_dlpack(tensor, name, *exchange, view);
+    } else {
+      view = attribute_view(tensor, name);
+    }
     return true;
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_Exception)) throw;
@@ -245,8 +261,19 @@ bool try_view(nb::handle tensor, const char* name, ropekit_tensor& view) {
 }
 
 nb::object empty_like(nb::handle array, const Tensor& view, const char* name) {
-  if (kind_of(array) == Kind::torch) return torch::empty_like(array, view);
+  if (kind_of(array) == Kind::torch) {
+    if (nb::object result = torch::quick_empty_like(view)) return result;
+  }
   return imported<"ropekit._arrays", "empty_like">()(array, name);
+}
+
+nb::object empty_floats(nb::handle beside, Device device, int64_t count) {
+  if (kind_of(beside) == Kind::torch) {
+    const Tensor view(nullptr, DType::float32, {count}, device);
+    if (nb::object result = torch::quick_empty_like(view)) return result;
+  }
+  return imported<"ropekit._arrays", "empty_beside">()(beside, "q", nb::make_tuple(count),
+                                                       "float32");
 }
 
 void mark_written(std::span<const nb::handle> arrays) {

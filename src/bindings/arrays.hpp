@@ -26,6 +26,8 @@ bool try_view(nanobind::handle tensor, const char* name, ropekit_tensor& view);
 
 // A new array of the same kind, type, device and memory order.
 nanobind::object empty_like(nanobind::handle array, const Tensor& view, const char* name);
+// A new float32 vector of the same kind as `beside`, which is on `device`.
+nanobind::object empty_floats(nanobind::handle beside, Device device, int64_t count);
 
 // Tells autograd about writes that went around PyTorch. Values that are no tensors are skipped. No
 // Python code runs here, so Ctrl-C can't come between a write and this.

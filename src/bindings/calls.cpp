@@ -2,7 +2,6 @@
 #include "bindings/calls.hpp"
 
 #include <array>
-#include <vector>
 
 #include "bindings/arrays.hpp"
 #include "bindings/names.hpp"
@@ -67,8 +66,8 @@ class Fields {
   template <Name kName>
   [[nodiscard]] Tensor view(Use use = Use::read, const char* name = kName.text) const {
     if (!has<kName>()) return {};
-    const ropekit_tensor* known = views_ != nullptr ? views_->find(get<kName>()) : nullptr;
-    return known != nullptr ? Tensor(*known) : view_of(get<kName>(), name, use);
+    return views_ != nullptr ? views_->of(get<kName>(), name, use)
+                             : view_of(get<kName>(), name, use);
   }
 
   template <Name kName>
@@ -254,10 +253,9 @@ nb::object allocate_like(nb::handle array, const Tensor& view, const char* name,
 }
 
 // Scratch memory from the allocator of the array's library, which orders its reuse on the stream.
-nb::object allocate_workspace(nb::handle beside, size_t bytes, void*& address) {
+nb::object allocate_workspace(nb::handle beside, Device device, size_t bytes, void*& address) {
   if (bytes == 0) return nb::none();
-  nb::object workspace = imported<"ropekit._arrays", "empty_beside">()(
-      beside, "q", nb::make_tuple((bytes + 3) / 4), "float32");
+  nb::object workspace = empty_floats(beside, device, static_cast<int64_t>((bytes + 3) / 4));
   address = unchecked_view_of(workspace, "workspace", Use::write).data;
   return workspace;
 }
@@ -268,9 +266,13 @@ void without_gil(const Function& function) {
   throw_if_failed(function());
 }
 
-nb::tuple backward(nb::handle fields, nb::handle q_out_grad, nb::handle k_out_grad) {
+nb::tuple backward(nb::handle fields, nb::handle q_out_grad, nb::handle k_out_grad,
+                   const CheckedViews* views) {
   const Record call_record(fields);
-  const Fields record(call_record);
+  const Fields record(call_record, views);
+  const auto view_of_grad = [&](nb::handle grad, const char* name) {
+    return views != nullptr ? views->of(grad, name) : view_of(grad, name);
+  };
   const Tensor q = record.view<"q">();
   const Tensor k = record.view<"k">();
   const Angles angles(record);
@@ -279,11 +281,11 @@ nb::tuple backward(nb::handle fields, nb::handle q_out_grad, nb::handle k_out_gr
   call.norm = &norm;
 
   ropekit_gradients grads{.struct_size = sizeof grads,
-                          .q_out_grad = view_of(q_out_grad, "q_out_grad"),
-                          .k_out_grad = view_of(k_out_grad, "k_out_grad"),
+                          .q_out_grad = view_of_grad(q_out_grad, "q_out_grad"),
+                          .k_out_grad = view_of_grad(k_out_grad, "k_out_grad"),
                           .workspace_bytes = norm_backward_workspace(call)};
   const nb::object workspace =
-      allocate_workspace(record.get<"q">(), grads.workspace_bytes, grads.workspace);
+      allocate_workspace(record.get<"q">(), q.device, grads.workspace_bytes, grads.workspace);
   nb::tuple results = nb::make_tuple(
       allocate_like(record.get<"q">(), q, "q", grads.q_grad),
       allocate_like(record.get<"q_weight">(), norm.q_weight, "q_weight", grads.q_weight_grad),
@@ -308,18 +310,10 @@ void shift_keys(const Rope& rope, nb::handle k_cache, nb::handle slots, nb::hand
   }
   shift.stream = stream_of(k_cache, shift.k_cache.device).handle;
   throw_if_failed(ropekit_rope_shift_workspace(&shift, &shift.workspace_bytes));
-  const nb::object workspace = allocate_workspace(k_cache, shift.workspace_bytes, shift.workspace);
+  const nb::object workspace =
+      allocate_workspace(k_cache, shift.k_cache.device, shift.workspace_bytes, shift.workspace);
   without_gil([&] { return ropekit_rope_shift(rope.handle(), &shift); });
   mark_written(std::array{k_cache});
-}
-
-// Runs another of the extension's functions, and then marks the arrays that it writes.
-void write(nb::handle function, const nb::iterable& written, const nb::args& arguments) {
-  const nb::tuple held(written);
-  std::vector<nb::handle> arrays;
-  for (const nb::handle array : held) arrays.push_back(array);
-  function(*arguments);
-  mark_written(arrays);
 }
 
 void fill_tables(const Rope& rope, nb::handle positions, nb::handle cos, nb::handle sin,
@@ -380,8 +374,7 @@ void bind_calls(nb::module_& module) {
     const CheckedViews none;
     return rotate(Record(call), none);
   });
-  module.def("norm_backward", backward, some, some, any);
-  module.def("write", write);
+  module.def("norm_backward", backward, some, some, any, nb::arg().none() = nb::none());
   module.def("shift", shift_keys, some, any, any, any, any);
   module.def("tables", fill_tables, some, some, some, some, any);
 }

@@ -2,10 +2,12 @@
 
 #include <nanobind/stl/string_view.h>
 
+#include <array>
 #include <tuple>
 #include <vector>
 
-#include "bindings/arrays.hpp"
+#include "bindings/checked_views.hpp"
+#include "bindings/record.hpp"
 #include "ropekit/compat/aiter.hpp"
 #include "ropekit/compat/ascend.hpp"
 #include "ropekit/compat/cambricon.hpp"
@@ -29,6 +31,39 @@ void run_beside(nb::handle array, Device device, const Call& call) {
   call(stream);
 }
 
+// The outputs, the inputs and the other arguments of an operator.
+class Arguments {
+ public:
+  Arguments(const CheckedViews& views, const nb::tuple& values)
+      : views_(views), values_(items_of(values)) {}
+
+  [[nodiscard]] nb::handle operator[](size_t index) const {
+    require(index < values_.size(), "expected more than ", values_.size(), " arguments");
+    return values_[index];
+  }
+  [[nodiscard]] Tensor view(size_t index, const char* name, Use use = Use::read) const {
+    return views_.of((*this)[index], name, use);
+  }
+  [[nodiscard]] bool flag(size_t index) const {
+    return static_cast<bool>(nb::bool_((*this)[index]));
+  }
+
+ private:
+  const CheckedViews& views_;
+  std::span<PyObject* const> values_;
+};
+
+// It tells autograd about the first `written` arguments, with no gap for Ctrl-C.
+template <class Operator>
+nb::object python_function(Operator function) {
+  return nb::cpp_function([=](const CheckedViews& views, const nb::tuple& values, size_t written) {
+    const Arguments given(views, values);
+    function(given);
+    const std::array<nb::handle, 2> outputs{given[0], given[1]};
+    mark_written(std::span(outputs).first(std::min(written, outputs.size())));
+  });
+}
+
 void run(Problem problem, nb::handle q) {
   run_beside(q, problem.call.q.device, [&](Stream stream) { problem.run(stream); });
 }
@@ -45,17 +80,16 @@ nb::object aiter_function(void (*function)(Parameters...), Names data, const Nam
   names.insert(names.end(), further.begin(), further.end());
   names.insert(names.end(), {"rotate_style", "reuse_freqs_front_part", "nope_first"});
 
-  return nb::cpp_function([=](const nb::args& given) {
-    require(given.size() == names.size(), "expected ", names.size(), " arguments");
+  return python_function([=](const Arguments& given) {
     size_t next = 0;
     const auto read = [&]<class T>(T& value) {
       const size_t i = next++;
       if constexpr (std::is_same_v<T, Tensor>) {
-        value = view_of(given[i], names[i], i < outputs ? Use::write : Use::read);
+        value = given.view(i, names[i], i < outputs ? Use::write : Use::read);
       } else if constexpr (std::is_same_v<T, int64_t>) {
         value = integer_of(given[i], names[i]);
       } else if constexpr (std::is_same_v<T, bool>) {
-        value = static_cast<bool>(nb::bool_(nb::handle(given[i])));
+        value = given.flag(i);
       }
     };
     std::tuple<std::decay_t<Parameters>...> values;
@@ -107,12 +141,10 @@ nb::dict aiter_functions() {
 
 // ---- Cambricon: shapes stand for the sizes and strides that the C++ functions take ----
 
-cambricon::detail::Views cambricon_views(nb::handle output, nb::handle input, nb::handle sin_cache,
-                                         nb::handle cos_cache, nb::handle position_ids) {
-  const cambricon::detail::Views views{view_of(output, "output", Use::write),
-                                       view_of(input, "input"), view_of(sin_cache, "sin_cache"),
-                                       view_of(cos_cache, "cos_cache"),
-                                       view_of(position_ids, "position_ids")};
+cambricon::detail::Views cambricon_views(const Arguments& given) {
+  const cambricon::detail::Views views{given.view(0, "output", Use::write), given.view(1, "input"),
+                                       given.view(2, "sin_cache"), given.view(3, "cos_cache"),
+                                       given.view(4, "position_ids")};
   require(views.input.ndim == 3 || views.input.ndim == 4,
           "input must be [batch, seq, heads, d] or [total, heads, d], but has shape ",
           ShapeOf{views.input});
@@ -138,16 +170,17 @@ Tensor per_token(const Tensor& ids, const Tensor& input, int axes) {
   return view;
 }
 
-void cambricon_rotary(nb::handle output, nb::handle input, nb::handle sin_cache,
-                      nb::handle cos_cache, nb::handle position_ids, nb::handle cu_seqlens,
-                      bool interleaved, bool discrete, bool dynamic_ntk, nb::handle max_seqlen) {
-  auto views = cambricon_views(output, input, sin_cache, cos_cache, position_ids);
-  views.cu_seq_lens = view_of(cu_seqlens, "cu_seqlens");
+void cambricon_rotary(const Arguments& given) {
+  auto views = cambricon_views(given);
+  views.cu_seq_lens = given.view(5, "cu_seqlens");
+  const bool interleaved = given.flag(6);
+  const bool discrete = given.flag(7);
+  const bool dynamic_ntk = given.flag(8);
   const bool packed = is_given(views.cu_seq_lens);
   require(packed == (views.input.ndim == 3),
           "cu_seqlens must be given exactly when input is [total, heads, d], but input has shape ",
           ShapeOf{views.input});
-  const int64_t longest = integer_of(max_seqlen, "max_seqlen");
+  const int64_t longest = integer_of(given[9], "max_seqlen");
   compat::detail::require_not_negative({{"max_seqlen", longest}});
   require(packed || longest == views.input.shape[1],
           "max_seqlen must be the length of a padded input, ", views.input.shape[1], ", but got ",
@@ -163,30 +196,30 @@ void cambricon_rotary(nb::handle output, nb::handle input, nb::handle sin_cache,
   }
   const Problem problem = cambricon::detail::rotary(views, interleaved, discrete);
   cambricon::detail::require_no_overlaps(problem);  // an array's size is exact on any device
-  run(problem, input);
+  run(problem, given[1]);
 }
 
-void cambricon_glm6b_rotary(nb::handle output, nb::handle input, nb::handle sin_cache,
-                            nb::handle cos_cache, nb::handle position_ids, bool interleaved) {
-  auto views = cambricon_views(output, input, sin_cache, cos_cache, position_ids);
+void cambricon_glm6b_rotary(const Arguments& given) {
+  auto views = cambricon_views(given);
   shaped(views.cos, "cos_cache", {kAny, views.input.shape[views.input.ndim - 1] / 2},
          "[rows, head_size / 2]");
   views.seq_offsets = per_token(views.seq_offsets, views.input, 1);
-  run(cambricon::detail::glm6b_rotary(views, interleaved), input);
+  run(cambricon::detail::glm6b_rotary(views, given.flag(5)), given[1]);
 }
 
 // ---- Ascend ----
 
-void ascend_rotary_pos_emb(nb::handle q, nb::handle k, nb::handle cos, nb::handle sin,
-                           nb::handle layout, nb::handle rotary_mode) {
+// It works in place, so the inputs repeat the outputs.
+void ascend_rotary_pos_emb(const Arguments& given) {
+  const nb::handle rotary_mode = given[7];
   require<ROPEKIT_INVALID_TYPE>(nb::isinstance<nb::str>(rotary_mode),
                                 "rotary_mode must be a str, but got ",
                                 Py_TYPE(rotary_mode.ptr())->tp_name);
-  run(ascend::detail::rotary_pos_emb(view_of(q, "q", Use::write), view_of(k, "k", Use::write),
-                                     view_of(cos, "cos"), view_of(sin, "sin"),
-                                     integer_of(layout, "layout"),
+  run(ascend::detail::rotary_pos_emb(given.view(0, "q", Use::write), given.view(1, "k", Use::write),
+                                     given.view(4, "cos"), given.view(5, "sin"),
+                                     integer_of(given[6], "layout"),
                                      nb::cast<std::string_view>(rotary_mode)),
-      q);
+      given[0]);
 }
 
 Problem whole_heads(nb::handle q, nb::handle k, nb::handle cos, nb::handle sin) {
@@ -206,26 +239,24 @@ void ascend_rope_manual(nb::handle q, nb::handle k, nb::handle cos, nb::handle s
              [&](Stream stream) { ascend::detail::run_manual(problem, flat, stream); });
 }
 
-void ascend_muls(nb::handle x, nb::handle scalar, nb::handle out) {
-  const Tensor input = view_of(x, "x");
-  const auto factor = static_cast<float>(real_of(scalar, "scalar"));
-  const Tensor output = view_of(out, "out", Use::write);
-  run_beside(x, input.device, [&](Stream stream) { ascend::muls(input, factor, output, stream); });
+void ascend_muls(const Arguments& given) {
+  const Tensor input = given.view(1, "x");
+  const auto factor = static_cast<float>(real_of(given[2], "scalar"));
+  const Tensor output = given.view(0, "out", Use::write);
+  run_beside(given[1], input.device,
+             [&](Stream stream) { ascend::muls(input, factor, output, stream); });
 }
 
 }  // namespace
 
 void bind_compat(nb::module_& module) {
-  const auto any = nb::arg().none();
-  const auto flag = nb::arg();
   module.attr("aiter") = aiter_functions();
-  module.def("cambricon_rotary", cambricon_rotary, any, any, any, any, any, any, flag, flag, flag,
-             any);
-  module.def("cambricon_glm6b_rotary", cambricon_glm6b_rotary, any, any, any, any, any, flag);
-  module.def("ascend_rotary_pos_emb", ascend_rotary_pos_emb, any, any, any, any, any, any);
+  module.attr("cambricon_rotary") = python_function(cambricon_rotary);
+  module.attr("cambricon_glm6b_rotary") = python_function(cambricon_glm6b_rotary);
+  module.attr("ascend_rotary_pos_emb") = python_function(ascend_rotary_pos_emb);
+  module.attr("ascend_muls") = python_function(ascend_muls);
   module.def("ascend_rope_fused", ascend_rope_fused);
   module.def("ascend_rope_manual", ascend_rope_manual);
-  module.def("ascend_muls", ascend_muls, any, any, any);
 }
 
 }  // namespace ropekit::python

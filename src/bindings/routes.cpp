@@ -1,5 +1,10 @@
 #include "bindings/routes.hpp"
 
+#include <nanobind/stl/unique_ptr.h>
+
+#include <algorithm>
+#include <array>
+
 #include "bindings/arrays.hpp"
 #include "bindings/calls.hpp"
 #include "bindings/names.hpp"
@@ -37,21 +42,62 @@ Route route_of(std::span<PyObject* const> values, bool are_fields, CheckedViews&
       has_tensor = true;
       records_gradients = torch::is_grad_enabled();
     }
+    if (views.find(value) != nullptr) continue;
     const char* name = are_fields ? field_name(index) : "an argument";
     ropekit_tensor& view = views.add(value);
-    if (!try_view(value, name, view) || !torch::value_is_in_memory(value, view, name)) return kOps;
-    needs_gradient = needs_gradient || (records_gradients && torch::requires_grad(value));
+    if (!try_view(value, name, view) || !torch::value_is_in_memory(value, view, name)) {
+      return kOps;
+    }
+    needs_gradient = needs_gradient || (records_gradients && torch::requires_grad(value, view));
   }
   if (!needs_gradient) return kDirect;
   // Autograd can save only tensors, and the ops' route converts the other arrays.
   return has_other_array ? kOps : kAutograd;
 }
 
+// Whether the backward pass is just the adjoint call: there are no stages, and q and k need a
+// gradient, which nothing else does.
+bool is_linear(const Record& record, const CheckedViews& views) {
+  const auto is_learned = [&](nb::handle value) {
+    const ropekit_tensor* view = views.find(value);
+    return view != nullptr && torch::requires_grad(value, *view);
+  };
+  const auto is_unset = [](nb::handle value) { return value.is_none() || value.is(Py_False); };
+  const std::array stages{record.get<"inplace">(),         record.get<"q_out">(),
+                          record.get<"k_cache">(),         record.get<"q_weight">(),
+                          record.get<"k_weight">(),        record.get<"q_without_weight">(),
+                          record.get<"k_without_weight">()};
+  const std::array of_angles{record.get<"positions">(), record.get<"cos">(), record.get<"sin">(),
+                             record.get<"angles">()};
+  return std::ranges::all_of(stages, is_unset) && PyBool_Check(record.get<"adjoint">().ptr()) &&
+         is_learned(record.get<"q">()) && (!record.has<"k">() || is_learned(record.get<"k">())) &&
+         std::ranges::none_of(of_angles, is_learned);
+}
+
+// Runs the call, and gives autograd its results and its adjoint.
+nb::object rotate_linear(const Record& record, const CheckedViews& views) {
+  const nb::object results = rotate(record, views);
+  Record adjoint(record.given());
+  adjoint.set<"adjoint">(record.get<"adjoint">().is(Py_True) ? Py_False : Py_True);
+  // Autograd saves `offsets` as a tensor.
+  const nb::handle offsets = record.get<"offsets">();
+  nb::object offset;
+  if (!offsets.is_none() && views.find(offsets) == nullptr) {
+    offset = nb::int_(integer_of(offsets, "offsets")) + record.get<"offset">();
+    adjoint.set<"offset">(offset);
+    adjoint.set<"offsets">(Py_None);
+  }
+  return imported<"ropekit._torch.autograd", "record_linear">()(
+      record.get<"q">(), record.get<"k">(), adjoint.tuple(), results);
+}
+
 nb::object dispatch(const Record& record) {
   CheckedViews views;
   switch (route_of(record.given(), true, views)) {
     case kDirect: return rotate(record, views);
-    case kAutograd: return imported<"ropekit._torch.autograd", "rotate">()(record.tuple());
+    case kAutograd:
+      if (is_linear(record, views)) return rotate_linear(record, views);
+      return imported<"ropekit._torch.autograd", "rotate">()(record.tuple());
     default: return imported<"ropekit._torch.routes", "rotate_eagerly_by_ops">()(record.tuple());
   }
 }
@@ -156,6 +202,11 @@ void bind_routes(nb::module_& module) {
   module.def("route_of", [](const nb::tuple& values) -> int {
     CheckedViews views;
     return route_of(items_of(values), !PyTuple_CheckExact(values.ptr()), views);
+  });
+  const nb::class_<CheckedViews> checked_views(module, "CheckedViews");
+  module.def("direct_views", [](const nb::tuple& values) -> std::unique_ptr<CheckedViews> {
+    auto views = std::make_unique<CheckedViews>();
+    return route_of(items_of(values), false, *views) == kDirect ? std::move(views) : nullptr;
   });
   module.def("dispatch", [](nb::handle fields) { return dispatch(Record(fields)); });
   static PyMethodDef definition{

@@ -1,7 +1,10 @@
 #include "bindings/torch.hpp"
 
+#include <algorithm>
+#include <array>
 #include <optional>
 #include <span>
+#include <utility>
 
 #include "bindings/names.hpp"
 #include "core/error.hpp"
@@ -20,6 +23,25 @@ nb::handle internal() {
 bool is_true(const nb::object& value) { return PyObject_IsTrue(value.ptr()) != 0; }
 
 nb::object call(nb::handle function) { return checked(PyObject_CallNoArgs(function.ptr())); }
+
+// An attribute of the class Tensor. Using it saves a search for the name on each tensor.
+template <Name kName>
+PyObject* of_tensor_class() {
+  static PyObject* found = nullptr;
+  if (found == nullptr) found = attribute<kName>(imported<"torch", "Tensor">()).release().ptr();
+  return found;
+}
+
+template <Name kMethod>
+bool says(nb::handle tensor) {
+  return checked(PyObject_CallOneArg(of_tensor_class<kMethod>(), tensor.ptr())).is(Py_True);
+}
+
+// Whether it is a lazily negated or conjugated view.
+bool is_lazy(nb::handle tensor, const ropekit_tensor& view) {
+  const bool complex = view.dtype == ROPEKIT_COMPLEX32 || view.dtype == ROPEKIT_COMPLEX64;
+  return says<"is_neg">(tensor) || (complex && says<"is_conj">(tensor));
+}
 
 // A tensor whose storage has no memory gives its offset from null as its address.
 bool storage_is_null(nb::handle tensor, const ropekit_tensor& view) {
@@ -63,6 +85,36 @@ std::optional<Tensor> dense_like(const Tensor& view) {
   return dense;
 }
 
+nb::object dtype_of(const Tensor& view) {
+  return imported<"sys", "modules">()["torch"].attr(core::dtype_name(view.dtype));
+}
+
+// The arguments of Inductor's allocators for a tensor like this one, or None if they are unclear.
+// Making them takes half as long as allocating, and a model asks for the same few in every layer.
+nb::object allocator_arguments(const Tensor& view) {
+  struct Entry {
+    ropekit_tensor view;
+    PyObject* arguments;
+  };
+  static std::array<Entry, 8> recent;  // guarded by the GIL
+  static size_t next = 0;
+  for (const auto& [known, arguments] : recent) {
+    if (known.dtype == view.dtype && known.ndim == view.ndim &&
+        std::ranges::equal(known.shape, view.shape) &&
+        std::ranges::equal(known.strides, view.strides)) {
+      return nb::borrow(arguments);
+    }
+  }
+  const std::optional<Tensor> dense = dense_like(view);
+  if (!dense) return nb::none();
+  const auto ndim = static_cast<size_t>(view.ndim);
+  nb::object arguments = nb::make_tuple(tuple_of({dense->shape, ndim}),
+                                        tuple_of({dense->strides, ndim}), dtype_of(view));
+  const Entry added{view, arguments.inc_ref().ptr()};
+  Py_XDECREF(std::exchange(recent[next++ % recent.size()], added).arguments);
+  return arguments;
+}
+
 // Inductor's allocators skip the dispatcher, which takes half of empty_like's time. They know only
 // the current device.
 nb::handle fast_allocator(Device device) {
@@ -83,14 +135,18 @@ bool intercepts_calls() {
 
 bool is_grad_enabled() { return is_true(call(imported<"torch", "is_grad_enabled">())); }
 
-bool requires_grad(nb::handle tensor) { return attribute<"requires_grad">(tensor).is(Py_True); }
+bool requires_grad(nb::handle tensor, const ropekit_tensor& view) {
+  if (view.dtype == ROPEKIT_INT64 || view.dtype == ROPEKIT_INT32) return false;
+  PyObject* property = of_tensor_class<"requires_grad">();
+  return checked(Py_TYPE(property)->tp_descr_get(property, tensor.ptr(), nullptr)).is(Py_True);
+}
 
 bool is_ordinary_class(nb::handle type) {
   return type.is(imported<"torch", "Tensor">()) || type.is(imported<"torch.nn", "Parameter">());
 }
 
 bool value_is_in_memory(nb::handle tensor, const ropekit_tensor& view, const char* name) {
-  if (!storage_is_null(tensor, view)) return call_method<"is_neg">(tensor).is(Py_False);
+  if (!storage_is_null(tensor, view)) return !is_lazy(tensor, view);
   if (!has_elements(tensor)) return true;
   refuse_if_freed(tensor, name);
   return false;
@@ -101,10 +157,7 @@ void require_value_in_memory(nb::handle tensor, const Tensor& view, const char* 
     if (is_ordinary_class(tensor.type())) refuse_if_freed(tensor, name);
     refuse_without_memory(tensor, name);
   }
-  const bool complex = view.dtype == ROPEKIT_COMPLEX32 || view.dtype == ROPEKIT_COMPLEX64;
-  core::require(call_method<"is_neg">(tensor).is(Py_False) &&
-                    (!complex || call_method<"is_conj">(tensor).is(Py_False)),
-                name,
+  core::require(!is_lazy(tensor, view), name,
                 " is a lazily negated or conjugated view; call resolve_neg() or resolve_conj()");
 }
 
@@ -116,13 +169,11 @@ void refuse_without_memory(nb::handle tensor, const char* name) {
              " and type ", text_of(tensor.attr("dtype")), " on ", text_of(tensor.attr("device")));
 }
 
-nb::object empty_like(nb::handle tensor, const Tensor& view) {
-  const std::optional<Tensor> dense = dense_like(view);
+nb::object quick_empty_like(const Tensor& view) {
+  const nb::object arguments = allocator_arguments(view);
   const nb::handle allocate = fast_allocator(view.device);
-  if (!dense || allocate.is_none()) return imported<"torch", "empty_like">()(tensor);
-  const auto ndim = static_cast<size_t>(view.ndim);
-  return allocate(tuple_of({dense->shape, ndim}), tuple_of({dense->strides, ndim}),
-                  attribute<"dtype">(tensor));
+  if (arguments.is_none() || allocate.is_none()) return {};
+  return checked(PyObject_Call(allocate.ptr(), arguments.ptr(), nullptr));
 }
 
 void increment_versions(nb::handle tensors) {

@@ -201,11 +201,16 @@ def test_an_output_that_overlaps_is_refused(device):
 
 
 @pytest.mark.parametrize("route", ["extension"], indirect=True)
-def test_read_only_and_lazily_conjugated_arrays_are_refused():
+def test_a_read_only_array_is_not_written():
     x = np.ones(3, np.float32)
     x.flags.writeable = False
     assert muls(x, 2).tolist() == [2, 2, 2]
     with pytest.raises(ValueError, match="out"):
         muls(x, 2, out=x)
-    with pytest.raises((TypeError, ValueError), match="conj"):
-        muls(torch.tensor([1j]).conj(), 2)
+
+
+def test_a_lazily_conjugated_view_is_read_and_written_by_its_value():
+    x = torch.tensor([1 + 3j])
+    assert muls(x.conj(), 2).tolist() == [2 - 6j]
+    muls(torch.tensor([2 + 5j]), 2, out=x.conj())
+    assert x.tolist() == [4 - 10j]

@@ -11,7 +11,7 @@ from torch_cases import assert_same, randn, rotate_half
 
 import ropekit
 from ropekit import _core
-from ropekit.compat import ascend
+from ropekit.compat import _calls, ascend
 
 ROPE = ropekit.Rope(8)
 
@@ -73,7 +73,7 @@ class Wrapper(torch.Tensor):
 )
 def test_the_extension_refuses_a_slice_of_a_tensor_without_memory(make):
     with pytest.raises(TypeError, match=r"^x must be a dense tensor with memory of its own"):
-        _core.ascend_muls(make(), 2.0, torch.ones(3, 8))
+        _core.ascend_muls(_core.direct_views(()), (torch.ones(3, 8), make(), 2.0), 1)
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
@@ -110,8 +110,9 @@ def with_ctrl_c(function):
 
 @pytest.fixture
 def interrupt(monkeypatch):
-    for name in ("call", "rotate", "shift", "write"):
+    for name in ("call", "rotate", "shift"):
         monkeypatch.setattr(_core, name, with_ctrl_c(getattr(_core, name)))
+    monkeypatch.setitem(_calls._KERNELS, "ascend_muls", with_ctrl_c(_core.ascend_muls))
     # A process that runs in the background ignores the signal.
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield monkeypatch

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from itertools import compress
 from operator import itemgetter
 from typing import Any, NoReturn
 
@@ -27,13 +28,11 @@ _DATA, _FLAGS = ("q", "k"), ("adjoint", "inplace")
 _PARAMETERS = tuple(name + ending for ending in OWN_FIELDS[1:] for name in _DATA)
 _OF_ANGLES = tuple(name for name in INPUTS if name not in _DATA + _PARAMETERS)
 _OTHER_TENSORS = _OF_ANGLES + _PARAMETERS
-_NO_PARAMETERS = (None,) * len(_PARAMETERS)
 _SETTINGS = tuple(name for name in FIELDS if name not in INPUTS + _FLAGS)
 _other_tensors_of, _settings_of = _getter(_OTHER_TENSORS), _getter(_SETTINGS)
-_angle_tensors_of = _getter(_OF_ANGLES)
+_angle_tensors_of, _rest_of = _getter(_OF_ANGLES), _getter(_PARAMETERS + _FLAGS + _SETTINGS)
 _in_field_order = _getter(FIELDS, among=_DATA + _OTHER_TENSORS + _FLAGS + _SETTINGS)
 differentiable_of = _getter(DIFFERENTIABLE)
-_learnable_of = _getter(name for name in DIFFERENTIABLE if name not in _DATA)
 
 
 def refuse_gradient(name: str) -> NoReturn:
@@ -67,13 +66,12 @@ def requiring_gradient(call: Call) -> set[str]:
 
 
 class RotateLinear(internals.SingleLevelFunction):  # type: ignore[misc]
-    """The usual eager call: no norm, and fixed angles. Its backward pass is the adjoint call."""
+    """Records the usual eager call, which the extension has run: no norm, and fixed angles."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Array, call: Call) -> Pair:
-        results = _core.rotate(call)
-        ctx.save_for_backward(*_angle_tensors_of(call))
-        ctx.rest = (*_NO_PARAMETERS, not call.adjoint, False, *_settings_of(call))
+    def forward(ctx: Any, q: Tensor, k: Array, adjoint: Call, results: Pair) -> Pair:
+        ctx.save_for_backward(*_angle_tensors_of(adjoint))
+        ctx.rest = _rest_of(adjoint)
         ctx.set_materialize_grads(False)
         return results
 
@@ -81,27 +79,27 @@ class RotateLinear(internals.SingleLevelFunction):  # type: ignore[misc]
     def backward(ctx: Any, *grads: Array) -> Any:
         call = tuple.__new__(Call, _in_field_order(grads + ctx.saved_tensors + ctx.rest))
         if call.q is not None:
-            return (*routes.rotate(call), None)
-        return None, None if call.k is None else routes.rotate(narrowed(call, ["k"]))[0], None
+            return (*routes.rotate(call), None, None)
+        k_grad = None if call.k is None else routes.rotate(narrowed(call, ["k"]))[0]
+        return None, k_grad, None, None
+
+
+record_linear = RotateLinear.apply
 
 
 def _save(ctx: Any, call: Call) -> None:
-    needed = zip(DIFFERENTIABLE, ctx.needs_input_grad, strict=False)
-    ctx.needed = {name for name, is_needed in needed if is_needed}
-    q = call.q if derivatives.reads_input(call, "q", ctx.needed) else None
-    k = call.k if derivatives.reads_input(call, "k", ctx.needed) else None
+    ctx.needed = needed = set(compress(DIFFERENTIABLE, ctx.needs_input_grad))
+    q = call.q if derivatives.reads_input(call, "q", needed) else None
+    k = call.k if derivatives.reads_input(call, "k", needed) else None
     ctx.save_for_backward(q, k, *_other_tensors_of(call))
     ctx.rest = (call.adjoint, False, *_settings_of(call))
 
 
 def _gradients(ctx: Any, q_grad: Array, k_grad: Array) -> tuple[Array, ...]:
     call = tuple.__new__(Call, _in_field_order(ctx.saved_tensors + ctx.rest))
-    found = derivatives.gradients(call, {"q": q_grad, "k": k_grad}, ctx.needed)
-    return (
-        *[found.get(name) if name in ctx.needed else None for name in DIFFERENTIABLE],
-        None,
-        None,
-    )
+    needed = ctx.needed
+    found = derivatives.gradients(call, {"q": q_grad, "k": k_grad}, needed)
+    return (*[found.get(name) if name in needed else None for name in DIFFERENTIABLE], None, None)
 
 
 class Rotate(internals.SingleLevelFunction):  # type: ignore[misc]
@@ -113,7 +111,7 @@ class Rotate(internals.SingleLevelFunction):  # type: ignore[misc]
         results = run(call)
         _save(ctx, call)
         ctx.set_materialize_grads(False)
-        for operand, result in zip(_DATA, results, strict=True):
+        for operand, result in (("q", results[0]), ("k", results[1])):
             if result is not None and not derivatives.depends(operand, ctx.needed):
                 ctx.mark_non_differentiable(result)
         return results
@@ -166,22 +164,8 @@ def rotate(call: Call) -> Pair:
         call = replace(call, {"offsets": None, "offset": call.offset + offset})
     if call.inplace:
         return _rotate_in_place(call)
-    if _is_linear(call):
-        results: Pair = RotateLinear.apply(call.q, call.k, call)
-    else:
-        results = Rotate.apply(*differentiable_of(call), call, _core.rotate)
+    results: Pair = Rotate.apply(*differentiable_of(call), call, _core.rotate)
     return results
-
-
-def _is_linear(call: Call) -> bool:
-    """Whether q and k need a gradient, and nothing else does or depends on them."""
-    has_weight = call.q_weight is not None or call.k_weight is not None
-    if has_weight or call.q_without_weight or call.k_without_weight:
-        return False
-    if call.rope is None and need_gradient(_learnable_of(call)):
-        return False
-    needs = getattr(call.q, "requires_grad", False)
-    return needs and (call.k is None or getattr(call.k, "requires_grad", False))
 
 
 def _operands_with_history(call: Call) -> list[str]:

@@ -84,8 +84,9 @@ def _through_norm(call: Call, grads: list[Tensor]) -> Sequence[Array]:
     """The gradients of q's own fields, and then those of k's. A missing field gets None."""
     q_grad, k_grad = grads[0], None if call.k is None else grads[1]
     if not torch.is_grad_enabled():
-        if routes.route_of((q_grad, k_grad, *_inputs_of(call))) == _core.DIRECT:
-            return _core.norm_backward(call, q_grad, k_grad)
+        tensors = (q_grad, k_grad, *_inputs_of(call))
+        if not routes.is_dynamo_compiling() and (views := _core.direct_views(tensors)):
+            return _core.norm_backward(call, q_grad, k_grad, views)
         if not internals.may_have_tangents() and not internals.is_legacy_batched(q_grad):
             given = iter(ops.norm_backward(q_grad, k_grad, *ROTATE.arguments_of(call)))
             fields = [getattr(call, name) for own in _OWN.values() for name in own]

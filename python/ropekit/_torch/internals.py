@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -53,6 +54,11 @@ SingleLevelFunction: Any = _find("autograd.function._SingleLevelFunction", torch
 
 # torch.compiler.disable, which imports the compiler only when the function is called.
 without_compiler = _find("_disable_dynamo", lambda function: function)
+
+
+def has_compiler() -> bool:
+    """Whether the program has imported it, which takes a second."""
+    return "torch._dynamo" in sys.modules
 
 
 def _increment_each(tensors: Sequence[Tensor]) -> None:

@@ -9,7 +9,6 @@ src/bindings/routes.cpp chooses, except under torch.compile, which traces this f
 
 from __future__ import annotations
 
-import sys
 from typing import Any, NoReturn
 
 import torch
@@ -64,7 +63,7 @@ _rotate_without_compiler = internals.without_compiler(rotate_by_ops)
 
 def rotate_eagerly_by_ops(call: Call) -> Any:
     """For the extension. Where torch.compile gave up on a call, it would go on to the kernels."""
-    return (_rotate_without_compiler if "torch._dynamo" in sys.modules else rotate_by_ops)(call)
+    return (_rotate_without_compiler if internals.has_compiler() else rotate_by_ops)(call)
 
 
 def tables(rope: RopeSettings, positions: Any, dtype: Any, seq_len: int | None) -> Any:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ropekit import _core, _routes
 from ropekit._arrays import Array, empty_beside, empty_like
 
-_KERNELS: dict[str, Callable[..., None]] = {
+_KERNELS = {
     **_core.aiter,
     "cambricon_rotary": _core.cambricon_rotary,
     "cambricon_glm6b_rotary": _core.cambricon_glm6b_rotary,
@@ -39,28 +39,21 @@ def run(
 
     With ``transposed``, new ``[s, b, h, d]`` arrays lie in ``[b, s, h, d]`` memory.
     """
-    if not _routes.is_direct(*inputs, *(outputs or ()), *arguments):
+    values = (*(outputs or ()), *inputs, *arguments)
+    is_traced = _routes.is_compiling() and not _routes.is_direct(*values)
+    views = None if is_traced else _core.direct_views(values)
+    if views is None:
         from ropekit.compat import _torch
 
         return _torch.run(operator, outputs, inputs, arguments, transposed)
 
-    written = outputs or ()
-    if outputs is None:
-        name = names_of(operator, 1)[0][1]
-        outputs = [_result_for(x, name, transposed) for x in inputs]
-    _core.write(_KERNELS[operator], written, *_in_order(operator, outputs, inputs, arguments))
-    return outputs
-
-
-def _in_order(
-    operator: str, outputs: Sequence[Array], inputs: Sequence[Array], arguments: Sequence[Any]
-) -> tuple[Any, ...]:
-    """The arguments of the operator's function in the extension."""
-    if operator == "ascend_rotary_pos_emb":  # which works in place
-        return (*inputs, *arguments)
-    if operator == "ascend_muls":
-        return (*inputs, *arguments, *outputs)
-    return (*outputs, *inputs, *arguments)
+    if outputs is not None:
+        _KERNELS[operator](views, values, len(outputs))
+        return outputs
+    name = names_of(operator, 1)[0][1]
+    results = [_result_for(x, name, transposed) for x in inputs]
+    _KERNELS[operator](views, (*results, *values), 0)
+    return results
 
 
 def _result_for(x: Array, name: str, transposed: bool) -> Array:
