@@ -15,7 +15,6 @@ import numpy as np
 import ropekit
 from ropekit._cli.devices import Device
 from ropekit._cli.report import Report, working
-from ropekit._diagnosis.numbers import relative_error
 
 _Q_HEADS, _K_HEADS, _HEAD_DIM = 64, 4, 128  # Qwen3-235B
 _ROUNDS, _ROUND_SECONDS = 7, 0.02
@@ -74,7 +73,8 @@ def _measure(device: Device, tokens: int, dtype: str, threads: int) -> dict[str,
 
     rotate()
     expected = rope(row[:, _Q_HEADS:].astype(np.float64), layout="thd", offsets=999 + tokens)
-    if not relative_error(device.get(k[-1:]), expected) < 1e-2:
+    error = device.get(k[-1:]).astype(np.float64) - expected
+    if not np.linalg.norm(error) < 1e-2 * np.linalg.norm(expected):
         raise RuntimeError(f"the {dtype} result on {device.name} differs from the float64 one")
     with _copier(device, values.view(np.uint8).ravel(), threads) as copy:
         rotating, copying = _seconds(rotate, device), _seconds(copy, device)

@@ -13,7 +13,7 @@ from ropekit._cli.devices import Device
 from ropekit._cli.dump import FILES, Dump, Settings, is_ropekits
 from ropekit._cli.report import MISMATCH, PASSED, Report, working
 from ropekit._diagnosis.numbers import Array, format_ranges
-from ropekit._diagnosis.result import Finding, keywords_of
+from ropekit._diagnosis.result import Finding
 
 _WINDOW = ("head_dim", "pairing", "rotary_dim", "rotary_offset", "blocks")
 
@@ -23,7 +23,7 @@ def run(arguments: Namespace) -> Report:
     if arguments.config is None and (arguments.positions or arguments.seq_len):
         raise ValueError("--positions and --seq-len need --config, whose tables they choose")
     model = inputs.model_of(arguments, **inputs.given(arguments, *_WINDOW))
-    defaults = {key: keywords_of(model)[key] for key in _WINDOW} if model else {}
+    defaults = {key: model._keywords[key] for key in _WINDOW} if model else {}
     flags = inputs.given(arguments, *(field.name for field in fields(Settings)))
     settings, device = Settings.of(folder, defaults, flags), Device(arguments.device)
     dump = Dump.read(folder, settings)

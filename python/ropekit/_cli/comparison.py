@@ -135,7 +135,7 @@ class Comparison:
 
     @property
     def wrong_pairs(self) -> Array:
-        channels = np.array(self.window.output_channels())
+        channels = self.window.output_channels()
         mean_squares = self._squared_units[channels].mean(axis=0) / self._rows
         on_average = _is_beyond_rounding(mean_squares, self._rows)
         return np.asarray(on_average | self.wrong_channels[channels].any(axis=0))

@@ -23,7 +23,7 @@ _COST_PER_VALUE = 4  # tables are compared in float64, in smaller chunks than te
 
 def _chunks(dump: Dump) -> Iterator[tuple[slice, Array]]:
     """``cos + 1j * sin``, as ``[2, tokens, pairs]`` for the two channels of each pair."""
-    channels = np.array(dump.settings.window.moved(0).output_channels())
+    channels = dump.settings.window.moved(0).output_channels()
     for tokens in token_chunks(len(dump.cos), _COST_PER_VALUE * channels.size):
         with np.errstate(invalid="ignore"):
             table = load(dump.cos[tokens]) + 1j * load(dump.sin[tokens])

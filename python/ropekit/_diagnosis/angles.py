@@ -33,6 +33,7 @@ def float32_variance(angles: Array, inv_freq: Array) -> Array:
 
 @dataclass(frozen=True)
 class MeasuredAngles:
+    sample: Sample
     window: Window
     relative_positions: Array  # [tokens], or [tokens, axes]
     values: Array  # [tokens, pairs]
@@ -42,6 +43,15 @@ class MeasuredAngles:
     noise: Noise
     length_error: float  # a typical pair's change in length, as a share of its length
     heads_agree: bool
+    sign: int = 1  # of sin. This and the next are the convention under which the values were read.
+    swapped: bool = False  # whether cos and sin are, which gives pi/2 less the angle
+
+    def under(self, sign: int, swapped: bool) -> MeasuredAngles:
+        values = wrap(sign * (np.pi / 2 - self.values if swapped else self.values))
+        return replace(self, values=values, sign=sign, swapped=swapped)
+
+    def under_each_convention(self) -> list[MeasuredAngles]:
+        return [self.under(sign, swapped) for swapped in (False, True) for sign in (1, -1)]
 
     def rotated_pairs(self) -> Array:
         """A chi-square test against an angle of 0: on the mean, or 7 sigma at one token."""
@@ -66,16 +76,16 @@ class MeasuredAngles:
         variances = self.variances + float32_variance(predicted, inv_freq)
         return np.asarray(wrap(self.values - predicted) ** 2 / variances)
 
-    def match(self, predicted: Array, inv_freq: Array) -> bool:
-        """A chi-square test on each angle, and on the mean of each pair and of each token."""
-        squares = self.chi_square(predicted, inv_freq)
-        means = (squares.mean(axis=a).max() < max_mean_chi_square(squares.shape[a]) for a in (0, 1))
-        return bool(squares.max() < MAX_CHI_SQUARE and all(means))
-
 
 def max_mean_chi_square(count: int) -> float:
     """It is 1 in theory. This allows variances 2.5 times too small, and 5 sigma of chance."""
     return 2.5 + 5**2 / count
+
+
+def is_plausible(squares: Array, axis: int) -> Array:
+    """A chi-square test on each value along an axis, and on their mean."""
+    on_average = squares.mean(axis=axis) < max_mean_chi_square(squares.shape[axis])
+    return np.asarray(on_average & (squares.max(axis=axis) < MAX_CHI_SQUARE))
 
 
 def measure(sample: Sample, window: Window) -> MeasuredAngles:
@@ -120,6 +130,7 @@ def measure(sample: Sample, window: Window) -> MeasuredAngles:
     error = y - np.cos(angles)[:, None] * scaled - np.sin(angles)[:, None] * partner
     scatter = separable[:, None] * np.abs(error) ** 2 / (first + second)
     return MeasuredAngles(
+        sample,
         window,
         sample.relative_positions,
         angles,
@@ -150,9 +161,8 @@ def _fit_faulty(x: Array, partner: Array, y: Array) -> tuple[Array, Array, Array
 
 def faulty_window(sample: Sample) -> list[Window]:
     """The usual window and the wrong formula that fit best, if any fit. They change lengths."""
-    few = sample.part(
-        slice(None, None, -(-len(sample.tokens) // _TRIAL_TOKENS)), slice(_TRIAL_HEADS)
-    )
+    every = -(-len(sample.tokens) // _TRIAL_TOKENS)
+    few = sample.part(slice(None, None, every), slice(_TRIAL_HEADS))
     changes = abs(few.after - few.before) / (abs(few.after) + abs(few.before) + TINY)
     changes = changes.mean(axis=(0, 1))
 

@@ -12,14 +12,14 @@ from ropekit._diagnosis.confirm import Comparison
 from ropekit._diagnosis.fit import Fit
 from ropekit._diagnosis.numbers import ROUNDING_ERROR, TINY, Array, format_ranges
 from ropekit._diagnosis.result import REVERSED, Diagnosis, format_setting
-from ropekit._diagnosis.sample import Sample, Tensors
+from ropekit._diagnosis.sample import Tensors
 from ropekit._diagnosis.windows import FAULTS, as_complex
 
 _MAX_EQUAL_NOISE = 0.05  # relative, between tensors that count as equal
 _PROOF_RATIO = 50  # of a pair's squared movement to its squared change in length
 _MIN_PROOFS = 16  # pairs times rows. With fewer, and no formula, a pairing can fit by chance.
 _SAME_LENGTH = 8 * ROUNDING_ERROR["bfloat16"]  # relative, of a squared length
-_MIN_IMAGE_TOKENS = 8
+_MIN_IMAGE_TOKENS, _SHOWN_TOKENS = 8, 256
 _ROW_MAJOR_SHARE = 0.6  # an axis that changes at more of an image's tokens than this is its last
 
 
@@ -51,17 +51,14 @@ def no_rotation(tensors: Tensors) -> tuple[Diagnosis | None, int]:
     else:
         result.amplitude, result.error = float(f"{scale:.4g}"), float(np.sqrt(squares / sizes))
         change = "equal" if scale == 1 else f"equal but for a factor of {scale:.4g}"
-        result.note(
-            "no_rotation",
-            f"No rotation at all: the tensors are {change}. "
-            "RoPE was skipped, both were dumped after an in-place call, or every position is 0.",
-        )
+        why = "RoPE was skipped, both were dumped after an in-place call, or every position is 0"
+        result.note("no_rotation", f"No rotation at all: the tensors are {change}. {why}.")
     return result, 0
 
 
-def partial_answer(tensors: Tensors, sample: Sample, angles: MeasuredAngles) -> Diagnosis:
+def partial_answer(tensors: Tensors, angles: MeasuredAngles) -> Diagnosis:
     """For pairs that plainly rotated, by angles that no formula gives."""
-    window, amplitude = angles.window, angles.amplitude()
+    sample, window, amplitude = angles.sample, angles.window, angles.amplitude()
     x, y = as_complex(sample, window)
     # The pairing is proved only by many pairs that moved far more than their lengths changed.
     moved = (np.abs(y - angles.amplitudes * x) ** 2).sum(axis=(0, 1))
@@ -92,12 +89,12 @@ def _where(mask: Array) -> str:
     return format_ranges(np.flatnonzero(mask))
 
 
-def note_mistakes(result: Diagnosis, fit: Fit, fault: str | None) -> None:
-    if fault:
+def note_mistakes(result: Diagnosis, fit: Fit) -> None:
+    if fault := fit.measured.window.fault:
         result.note(fault, FAULTS[fault])
-    if fit.convention.swapped:
+    if fit.measured.swapped:
         result.note("cos_sin_swapped", "cos and sin are swapped.")
-    if fit.convention.sign < 0:
+    if fit.measured.sign < 0:
         result.note("reversed", REVERSED)
     if parts := fit.rounding.parts:
         what = " and ".join(parts).replace(" and ", ", ", len(parts) - 2)
@@ -113,13 +110,14 @@ def note_mistakes(result: Diagnosis, fit: Fit, fault: str | None) -> None:
 
 
 def note_positions(result: Diagnosis, fit: Fit, tensors: Tensors) -> None:
-    """``fit`` is for token 0, and for the tokens that follow the first sampled one."""
-    positions, given_start = fit.token_positions, tensors.given_start
-    if positions is None:
+    given_start = tensors.given_start
+    if fit.token_positions is None:
         if given_start is not None and given_start not in fit.starts:
             amount = f"{fit.starts[0] - given_start:+d}" if len(fit.starts) == 1 else "one amount"
             result.note("shifted_positions", f"The positions are off by {amount} from the given.")
         return
+    shown = np.r_[0, tensors.first_sampled + 1 : tensors.before.shape[1]][:_SHOWN_TOKENS]
+    positions = np.asarray(fit.for_tokens(tensors.read(0, shown)).token_positions)
     result.first_position = None if positions[0, 0] % 1 else int(positions[0, 0])
     skip = bool(tensors.first_sampled)
     positions, at = positions[skip:], f" at token {tensors.first_sampled + 1} with" * skip
@@ -132,9 +130,8 @@ def note_positions(result: Diagnosis, fit: Fit, tensors: Tensors) -> None:
     ]
     if fit.axes is None:
         rule = "consecutive" if given_start is None else "the given ones"
-        result.note(
-            "irregular_positions", f"The positions are not {rule}. They begin{at} {begins[0]}."
-        )
+        said = f"The positions are not {rule}. They begin{at} {begins[0]}."
+        result.note("irregular_positions", said)
         return
     listed = " ".join(f"Axis {axis} begins{at} {text}." for axis, text in enumerate(begins))
     result.note("several_axes", f"These positions were read from the data, not checked. {listed}")
@@ -171,16 +168,14 @@ def note_axes(result: Diagnosis, tensors: Tensors, expected: Sequence[int] | Non
 
 def note_comparison(result: Diagnosis, found: Comparison) -> Diagnosis:
     """The result with its error, or a report of where the engine disagrees with it."""
-    tokens, heads, channels = found.wrong
+    tokens, heads = found.wrong_rows.max(axis=1), found.wrong_rows.max(axis=0)
     if tokens.any():
         failed = Diagnosis(error_map=found.error_map, first_wrong_token=int(tokens.argmax()))
-        failed.note(
-            "unconfirmed",
-            f"A RoPE with {result.pairing} pairing fits a part of the data. The rest differs in "
-            f"tokens {_where(tokens)}, heads {_where(heads)}, channels {_where(channels)}.",
-        )
+        said = f"A RoPE with {result.pairing} pairing fits a part of the data. The rest differs in"
+        rows = f"tokens {_where(tokens)}, heads {_where(heads)}"
+        failed.note("unconfirmed", f"{said} {rows}, channels {_where(found.wrong_channels)}.")
         return failed
-    result.error = found.error
+    result.error = (found.squared_error / found.squared_size) ** 0.5  # over the rows that fit
     if found.non_finite_rows:
         result.explained = False
         result.note("not_finite", f"NaN or infinity in {found.non_finite_rows} rows.")

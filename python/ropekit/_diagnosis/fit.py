@@ -6,28 +6,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ropekit._diagnosis.angles import MeasuredAngles
+from ropekit._diagnosis.angles import UNKNOWN_VARIANCE, MeasuredAngles, is_plausible, measure
 from ropekit._diagnosis.frequencies import Frequencies
 from ropekit._diagnosis.lines import Lines
 from ropekit._diagnosis.numbers import ROUNDING_ERROR, Array, rounded, wrap
 from ropekit._diagnosis.positions import token_positions
+from ropekit._diagnosis.sample import Sample
+from ropekit._diagnosis.windows import Window
 
 _TIE_MARGIN = 1 / 32  # of a rounding error
-
-
-@dataclass(frozen=True)
-class Convention:
-    """The sign of sin, and whether cos and sin are swapped, which gives pi/2 less the angle."""
-
-    sign: int = 1
-    swapped: bool = False
-
-    def to_standard(self, angles: MeasuredAngles) -> MeasuredAngles:
-        values = np.pi / 2 - angles.values if self.swapped else angles.values
-        return replace(angles, values=wrap(self.sign * values))
-
-
-CONVENTIONS = [Convention(sign, swapped) for swapped in (False, True) for sign in (1, -1)]
+_MEASURED_HEADS = 4  # enough to find a token's positions
+_MIN_INFORMATION = 1e-6
 
 
 @dataclass(frozen=True)
@@ -48,9 +37,9 @@ class Rounding:
 
 @dataclass(frozen=True)
 class Fit:
+    measured: MeasuredAngles
     frequencies: Frequencies
-    convention: Convention
-    starts: tuple[int, ...]  # those that fit, best first
+    starts: tuple[int, ...] = (0,)  # those that fit, best first
     rounding: Rounding = Rounding()
     axes: Array | None = None  # each pair's, where there are several
     token_positions: Array | None = None  # [tokens, axes or 1], where each was measured
@@ -58,25 +47,40 @@ class Fit:
     lines: Lines | None = None
     alternative: Frequencies | None = None  # another kind of scaling that fits too
 
-    def positions(self, relative_positions: Array) -> Array:
+    def axis_positions(self) -> Array:
         """``[tokens, axes]``. Given axes are followed by one that stays at the start."""
+        relative = self.measured.relative_positions
         if self.token_positions is not None:
             return np.nan_to_num(self.token_positions)
-        if self.axes is None:
-            return np.asarray(self.starts[0] + relative_positions[:, None])
-        return np.asarray(self.starts[0] + np.pad(relative_positions, ((0, 0), (0, 1))))
+        columns = relative[:, None] if self.axes is None else np.pad(relative, ((0, 0), (0, 1)))
+        return np.asarray(self.starts[0] + columns)
 
-    def angles(self, relative_positions: Array) -> Array:
-        inv_freq, positions = self.frequencies.inv_freq(), self.positions(relative_positions)
-        if self.tie_breaks is not None:
-            missing = len(inv_freq) - self.tie_breaks.shape[1]
-            inv_freq = inv_freq * (1 + np.pad(self.tie_breaks, ((0, 0), (0, missing))))
-        return self.rounding.angles(
-            positions if self.axes is None else positions[:, self.axes], inv_freq
-        )
+    def pair_positions(self) -> Array:
+        return self.axis_positions() if self.axes is None else self.axis_positions()[:, self.axes]
 
-    def located(self, angles: MeasuredAngles) -> Fit:
-        """With each token's positions measured from its angles, in the standard convention."""
+    def angles(self) -> Array:
+        change = 0 if self.tie_breaks is None else self.tie_breaks
+        inv_freq = self.frequencies.inv_freq() * (1 + change)
+        return self.rounding.angles(self.pair_positions(), inv_freq)
+
+    def errors(self) -> Array:
+        return wrap(self.measured.values - self.angles())
+
+    def matches(self) -> bool:
+        """Whether the errors are plausible for each pair, and for each token."""
+        squares = self.measured.chi_square(self.angles(), self.frequencies.inv_freq())
+        return all(is_plausible(squares, axis).all() for axis in (0, 1))
+
+    def measured_frequencies(self, usable: Array | bool = True) -> tuple[Array, Array]:
+        """Each pair's own frequency and its information: the slope of a line through zero."""
+        positions, weights = self.pair_positions(), usable / self.measured.variances
+        information = (weights * positions**2).sum(axis=0) + _MIN_INFORMATION
+        gradient = (weights * positions * self.errors()).sum(axis=0)
+        return self.frequencies.inv_freq() + gradient / information, information
+
+    def located(self) -> Fit:
+        """With each token's positions measured from its angles."""
+        angles = self.measured
         axes = np.zeros(angles.window.pairs, int) if self.axes is None else self.axes
         inv_freq, variances = self.frequencies.inv_freq(), self.frequencies.variances()
         columns = [
@@ -85,23 +89,37 @@ class Fit:
         ]
         return replace(self, token_positions=np.stack(columns, axis=1))
 
-    def with_ties_broken(self, angles: MeasuredAngles) -> Fit:
+    def with_ties_broken(self) -> Fit:
         """A value almost halfway between two 16-bit numbers may have gone to either."""
         if not {"angles", "frequencies"} & set(self.rounding.parts):
             return self
         tie = _TIE_MARGIN * ROUNDING_ERROR[self.rounding.dtype]
-        up, down = (replace(self, tie_breaks=np.full_like(angles.values, x)) for x in (tie, -tie))
-        above, below = (
-            abs(wrap(angles.values - fit.angles(angles.relative_positions))) for fit in (up, down)
-        )
+        above, below = (abs(replace(self, tie_breaks=np.array(x)).errors()) for x in (tie, -tie))
         return replace(self, tie_breaks=np.where(above < below, tie, -tie))
 
-    def matches(self, angles: MeasuredAngles) -> bool:
-        predicted = self.angles(angles.relative_positions)
-        return self.convention.to_standard(angles).match(predicted, self.frequencies.inv_freq())
+    def for_tokens(self, chunk: Sample) -> Fit:
+        """The same fit on other tokens. What it holds for each token is measured anew."""
+        old = self.measured
+        angles = replace(old, sample=chunk, relative_positions=chunk.relative_positions)
+        if self.token_positions is None and self.tie_breaks is None:
+            return replace(self, measured=angles)
+        part = chunk.part(slice(None), old.sample.heads[:_MEASURED_HEADS])
+        part = replace(part, before=part.before.astype(float), after=part.after.astype(float))
+        new = measure(part, old.window).under(old.sign, old.swapped)
+        fit = replace(self, measured=replace(angles, values=new.values, variances=new.variances))
+        return fit.with_ties_broken() if self.token_positions is None else fit.located()
 
-    def with_pairs(self, pairs: int) -> Fit:
-        alternative = self.alternative and self.alternative.with_pairs(pairs)
-        axes = None if self.axes is None else np.pad(self.axes, (0, pairs - len(self.axes)), "edge")
-        frequencies = self.frequencies.with_pairs(pairs)
-        return replace(self, frequencies=frequencies, alternative=alternative, axes=axes)
+    def widened(self, window: Window) -> Fit:
+        """Carried on to a wider window, whose further pairs turn too little to measure."""
+        more, old = window.pairs - self.measured.window.pairs, self.measured
+        values = np.pad(old.values, ((0, 0), (0, more)))
+        variances = np.pad(old.variances, ((0, 0), (0, more)), constant_values=UNKNOWN_VARIANCE)
+        unseen = Lines.of_phases(np.zeros(more), np.full(more, UNKNOWN_VARIANCE))
+        return replace(
+            self,
+            measured=replace(old, window=window, values=values, variances=variances),
+            frequencies=self.frequencies.with_pairs(window.pairs),
+            axes=None if self.axes is None else np.pad(self.axes, (0, more), "edge"),
+            lines=self.lines and Lines(*map(np.hstack, zip(self.lines, unseen, strict=True))),
+            alternative=self.alternative and self.alternative.with_pairs(window.pairs),
+        ).with_ties_broken()

@@ -47,9 +47,6 @@ class FrequencyList:
     def variances(self) -> Array:
         return np.broadcast_to(self.value_variances, self.values.shape)
 
-    def sigma(self, name: str) -> float:
-        return np.inf
-
     def fitted(self, measured: Array, variances: Array) -> FrequencyList:
         return self if self.keywords else FrequencyList(measured, variances)
 
@@ -69,6 +66,7 @@ class Formula:
     rotated_pairs: int | None = None  # proportional: the pairs from here on have frequency 0
     covariance: Array = field(default_factory=lambda: np.diag(_PRIOR_SIGMAS**2))
     runs: tuple[int, ...] = ()  # axial: the pairs of each axis, for which the frequencies restart
+    keywords = None
 
     @classmethod
     def plain(cls, pairs: int, theta: float, sigma: float = 0.0) -> Formula:
@@ -93,9 +91,8 @@ class Formula:
         for name, value in values.items():
             index = _NAMES.index(name)
             held[index] = np.log(value) if index < 2 else value
-        return replace(
-            self, values=held, free=tuple(i for i in self.free if _NAMES[i] not in values)
-        )
+        free = tuple(index for index in self.free if _NAMES[index] not in values)
+        return replace(self, values=held, free=free)
 
     def with_pairs(self, pairs: int) -> Formula:
         """The same frequencies, carried on to more pairs."""
@@ -144,9 +141,7 @@ class Formula:
         divided = _divided_share(self.kind, pair, log_theta / self.pairs, start, end)
         exponents = np.concatenate([np.arange(run) / run for run in self.runs or [self.pairs]])
         result = np.exp(-log_theta * exponents) * (1 + divided * np.expm1(-log_factor))
-        return np.asarray(
-            result if self.rotated_pairs is None else result * (pair < self.rotated_pairs)
-        )
+        return np.asarray(result * (pair < (self.rotated_pairs or self.pairs)))
 
 
 def _divided_share(kind: str, pair: Array, decay: Any, start: Array, end: Array) -> Any:
@@ -176,14 +171,8 @@ def fit_formula(
             relative = variances[clear[:2]] / measured[clear[:2]] ** 2
             extrapolated = relative.sum() * (np.arange(pairs) * measured) ** 2
             values[1:] = _guess_ramp(kind, measured, variances + extrapolated, decay)
-    guess = Formula(
-        kind,
-        pairs,
-        np.clip(values, _MIN_VALUES, _MAX_VALUES),
-        tuple(range(_PARAMETER_COUNTS[kind])),
-        rotated_pairs,
-    )
-    best = guess.fitted(measured, variances)
+    values, free = np.clip(values, _MIN_VALUES, _MAX_VALUES), tuple(range(_PARAMETER_COUNTS[kind]))
+    best = Formula(kind, pairs, values, free, rotated_pairs).fitted(measured, variances)
 
     def cost(formula: Formula) -> float:
         return float(((formula.inv_freq() - measured) ** 2 / variances).sum())
@@ -208,9 +197,8 @@ def _guess_ramp(kind: str, measured: Array, variances: Array, decay: float) -> l
     grid = np.linspace(0.1, len(pair) + 3, _RAMP_GRID_POINTS)
     start, end = (grid[index, None] for index in np.triu_indices(len(grid), 1))
     ramped = base * _divided_share(kind, pair, decay, start, end)
-    share = np.clip(
-        (ramped * (base - measured)) @ weights / (ramped**2 @ weights + TINY), -3, 0.999
-    )
+    share = (ramped * (base - measured)) @ weights / (ramped**2 @ weights + TINY)
+    share = np.clip(share, -3, 0.999)  # 1 - 1 / factor, for factors from 1/4 to 1000
     best = ((base - share[:, None] * ramped - measured) ** 2 @ weights).argmin()
     return [-np.log1p(-share[best]), start[best, 0], end[best, 0]]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,8 +17,7 @@ _MAX_TRIAL_WEIGHT = 1e4  # so that one precise token can't outvote the rest
 _MAX_POSITION_SCATTER = 0.2  # what float32 angles amount to, at the longest positions
 
 
-@dataclass(frozen=True)
-class Lines:
+class Lines(NamedTuple):
     """One value per pair. ``phases`` hold at ``centres``, where they don't depend on the slopes."""
 
     slopes: Array
@@ -29,10 +28,10 @@ class Lines:
     bent: Array  # whether the angles stray from the line
 
     @classmethod
-    def of_phases(cls, phases: Array, variances: Array) -> Lines:
+    def of_phases(cls, phases: Array, variances: Array, position: float = 0) -> Lines:
         """For tokens at one position, which show no slope."""
         zeros = np.zeros_like(phases)
-        return cls(zeros, zeros + 1 / TINY, phases, variances, zeros, zeros > 0)
+        return cls(zeros, zeros + 1 / TINY, phases, variances, zeros + position, zeros > 0)
 
     def _phase_error(self, start: int, inv_freq: Array) -> tuple[Array, Array]:
         predicted = inv_freq * (start + self.centres)
@@ -81,8 +80,7 @@ def fit_lines(angles: MeasuredAngles) -> Lines:
     tokens, span = len(positions), np.ptp(positions)
     if span == 0:
         phases = np.angle((weights * np.exp(1j * values)).sum(axis=0))
-        lines = Lines.of_phases(phases, tokens / weights.sum(axis=0))
-        return replace(lines, centres=lines.centres + positions[0])
+        return Lines.of_phases(phases, tokens / weights.sum(axis=0), positions[0])
 
     slopes, origin = _rough_slopes(positions, values, weights)
     # Take in twice the tokens each round, so that the line so far unwraps their phases.
@@ -106,9 +104,7 @@ def fit_lines(angles: MeasuredAngles) -> Lines:
 
     mean_chi_square = (weights * errors**2).sum(axis=0) / max(tokens - 2, 1)
     # A pair that hardly moves between tokens is rounded alike at each, and averaging gains nothing.
-    distinct_angles = np.clip(
-        np.abs(slopes) * span / (2 * angles.noise.sigma), 1, len(set(positions))
-    )
+    distinct_angles = np.clip(abs(slopes) * span / (2 * angles.noise.sigma), 1, len(set(positions)))
     inflation = np.maximum(mean_chi_square, 1 if angles.noise.level else tokens / distinct_angles)
     position_scatter = np.sqrt(mean_chi_square * tokens / total) / (np.abs(slopes) + TINY)
     bent = (mean_chi_square > 3**2) & (position_scatter > _MAX_POSITION_SCATTER)
@@ -128,9 +124,8 @@ def _rough_slopes(positions: Array, values: Array, weights: Array) -> tuple[Arra
     gaps = gaps[short]
     weight = np.sqrt(np.minimum(np.minimum(weights[short], weights[short + 1]), _MAX_TRIAL_WEIGHT))
     increments = weight * np.exp(1j * (values[short + 1] - values[short]))
-    trials = TWO_PI * np.fft.fftfreq(
-        int(min(_TRIALS_PER_POSITION * max(gaps.max(), 1), _MAX_TRIAL_SLOPES))
-    )
+    count = int(min(_TRIALS_PER_POSITION * max(gaps.max(), 1), _MAX_TRIAL_SLOPES))
+    trials = TWO_PI * np.fft.fftfreq(count)
     if np.allclose(gaps, gaps[0]):  # faster slopes are then aliases
         trials = trials[abs(trials) * gaps[0] <= np.pi + 1e-9]
     agreement = (np.exp(-1j * trials[:, None] * gaps) @ increments).real

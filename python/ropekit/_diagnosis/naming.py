@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 import ropekit
-from ropekit._diagnosis.angles import MeasuredAngles
 from ropekit._diagnosis.fit import Fit
 from ropekit._diagnosis.frequencies import RAMPS, Formula, FrequencyList
-from ropekit._diagnosis.numbers import TWO_PI, round_numbers
+from ropekit._diagnosis.numbers import TWO_PI, Array, round_numbers
 from ropekit._diagnosis.regular import DECISIVE_COST, refine
 from ropekit._diagnosis.result import scaling_of
+
+# The fit, theta and the scaling. The fit has the engine's frequencies, if the words suffice for it.
+Named = tuple[Fit, float | None, dict[str, Any] | None]
 
 _TRAINED_LENGTHS = [1 << power for power in range(7, 21)]
 _THETA_TOLERANCE = 0.02  # a value is stated only if 4 or 5 sigma lie within its tolerance
@@ -25,136 +27,101 @@ _SLOW = 1e-3  # about where models' ramps end, in radians per position
 _TRAINED = "original_max_position_embeddings"
 
 
-@dataclass(frozen=True)
-class Named:
-    fit: Fit  # with the engine's own frequencies, where the words say enough for it
-    theta: float | None
-    scaling: dict[str, Any] | None
-    complete: bool = True  # whether the words are all that a Rope needs
-
-
-def name(fit: Fit, angles: MeasuredAngles, pairs: int) -> Named:
-    """``pairs`` is the whole window's count, of which ``angles`` may cover only the first."""
+def name(fit: Fit) -> Named:
+    if keywords := fit.frequencies.keywords:
+        return fit, keywords.get("theta"), scaling_of(keywords)
     if isinstance(fit.frequencies, FrequencyList):
-        if keywords := fit.frequencies.keywords:
-            return Named(fit, keywords.get("theta"), scaling_of(keywords), "theta" in keywords)
         # With too few tokens to fix the position, a formula may have been missed.
-        sure = len(fit.starts) == 1 and len(angles.relative_positions) >= _MIN_TOKENS_FOR_PER_PAIR
-        return Named(fit, None, {"rope_type": "per_pair"} if sure else None, complete=False)
+        sure = len(fit.starts) == 1 and len(fit.measured.values) >= _MIN_TOKENS_FOR_PER_PAIR
+        return fit, None, {"rope_type": "per_pair"} if sure else None
 
-    namer = _Namer(fit, angles, pairs)
-    formulas = [
-        formula for formula in (fit.frequencies, fit.alternative) if isinstance(formula, Formula)
+    named = [
+        _describe(fit, x) for x in (fit.frequencies, fit.alternative) if isinstance(x, Formula)
     ]
-    (cost, best), *others = sorted(map(namer.describe, formulas), key=lambda option: option[0])
+    (cost, (best, theta, scaling)), *others = sorted(named, key=lambda option: option[0])
     if others and others[0][0] < cost + DECISIVE_COST:
-        thetas = best.theta, others[0][1].theta
-        agree = thetas[0] and thetas[1] and abs(thetas[0] / thetas[1] - 1) < _THETA_TOLERANCE / 2
-        return Named(best.fit, best.theta if agree else None, None, complete=False)
-    return best
+        _, other, _ = others[0][1]
+        agree = theta and other and abs(theta / other - 1) < _THETA_TOLERANCE / 2
+        return best, theta if agree else None, None
+    return best, theta, scaling
 
 
-class _Namer:
-    def __init__(self, fit: Fit, angles: MeasuredAngles, pairs: int) -> None:
-        self.fit, self.angles, self.pairs = fit, angles, pairs
+def _describe(fit: Fit, formula: Formula) -> tuple[float, Named]:
+    """The words, and their cost: usual settings are likelier than arbitrary ones."""
+    formula = _with_round(fit, formula, "theta")
+    ramp: dict[str, Any] = {}
+    bonus = _PRIOR_COST * (formula.kind == "yarn" and fit.measured.amplitude() != 1)
+    if formula.kind in RAMPS:
+        if usual := list(_usual_ramps(fit, formula)):
+            (formula, ramp), bonus = usual[0], bonus + _PRIOR_COST
+        if len({keys[_TRAINED] for _, keys in usual}) != 1:
+            ends = [round(formula.value(end), 1) for end in ("ramp_start", "ramp_end")]
+            ramp = {_TRAINED: None, "ramp_pairs": ends}
+    scaling: dict[str, Any] = {"rope_type": formula.kind}
+    if formula.kind in ("linear", *RAMPS):
+        formula = _with_round(fit, formula, "factor")
+        is_sure = 4 * formula.sigma("factor") < _FACTOR_TOLERANCE
+        scaling |= {"factor": formula.value("factor") if is_sure else None, **ramp}
+    if formula.rotated_pairs is not None:
+        scaling["partial_rotary_factor"] = formula.rotated_pairs / formula.pairs
+    if abs((scaling.get("factor") or 0) - 1) < 1e-3:
+        scaling = {"rope_type": "default"}
 
-    def describe(self, formula: Formula) -> tuple[float, Named]:
-        """The words, and their cost: usual settings are likelier than arbitrary ones."""
-        theta_sigma = formula.with_pairs(self.pairs).sigma("theta")
-        formula = self._with_round(formula, "theta", theta_sigma)
-        scaling: dict[str, Any] = {"rope_type": formula.kind}
-        bonus = 0.0
-        if formula.kind in RAMPS:
-            usual = list(self._usual_ramps(formula))
-            if usual:
-                formula, bonus = usual[0][0], _PRIOR_COST
-            lengths = {keys[_TRAINED] for _, keys in usual}
-            ramp = [round(formula.value(end), 1) for end in ("ramp_start", "ramp_end")]
-            keys = usual[0][1] if len(lengths) == 1 else {_TRAINED: None, "ramp_pairs": ramp}
-            if formula.kind == "yarn" and self.angles.amplitude() != 1:
-                bonus += _PRIOR_COST
-        if formula.kind in ("linear", *RAMPS):
-            sigma = formula.sigma("factor")
-            formula = self._with_round(formula, "factor", sigma)
-            scaling["factor"] = formula.value("factor") if 4 * sigma < _FACTOR_TOLERANCE else None
-        if formula.kind in RAMPS:
-            scaling |= keys
-        if formula.rotated_pairs is not None:
-            scaling["partial_rotary_factor"] = formula.rotated_pairs / self.pairs
-
-        if abs((scaling.get("factor") or 0) - 1) < 1e-3:
-            scaling = {"rope_type": "default"}
-
-        whole = formula.with_pairs(self.pairs)
-        theta = whole.theta if 5 * theta_sigma < _THETA_TOLERANCE else None
-        sees_ramp = formula.kind in RAMPS and scaling.get("factor") is not None
-        hidden = self._could_hide_ramp(formula) or (theta is None and not sees_ramp)
-        complete = theta is not None and None not in scaling.values()
-        fit = replace(self.fit, frequencies=whole)
-        if complete and not formula.runs:
-            rope = ropekit.Rope(2 * self.pairs, theta=whole.theta, scaling=scaling)
-            fit = replace(fit, frequencies=FrequencyList(rope.frequencies()))
-        return self._cost(formula) - bonus, Named(fit, theta, None if hidden else scaling, complete)
-
-    def _could_hide_ramp(self, formula: Formula) -> bool:
-        """Whether the data would look the same if the slow pairs were slowed by half."""
-        if self.fit.lines is None or formula.runs or formula.kind not in ("default", "linear"):
-            return self.fit.axes is not None and not formula.runs  # measured positions absorb it
-        inv_freq = formula.inv_freq()
-        slowed = np.where(inv_freq < _SLOW * inv_freq[0], inv_freq / 2, inv_freq)
-        has_slow = formula.with_pairs(self.pairs).inv_freq()[-1] < _SLOW * inv_freq[0]
-        cost = self.fit.lines.chi_square(self.fit.starts[0], slowed).sum()
-        return bool(has_slow and cost < self._cost(formula) + DECISIVE_COST / 2)
-
-    def _cost(self, formula: Formula) -> float:
-        if self.fit.lines is None:
-            return 0.0
-        return float(self.fit.lines.chi_square(self.fit.starts[0], formula.inv_freq()).sum())
-
-    def _fixed(self, formula: Formula, **values: float) -> Formula | None:
-        """The formula with those values, if it fits about as well as before."""
-        trial: Any = formula.fixed(**values)
-        if self.fit.lines is not None:
-            trial = refine(trial, self.fit.lines, self.fit.starts[0])
-        close = self._cost(trial) < self._cost(formula) + DECISIVE_COST
-        return (
-            trial if close and replace(self.fit, frequencies=trial).matches(self.angles) else None
-        )
-
-    def _with_round(self, formula: Formula, name: str, sigma: float) -> Formula:
-        power = self.pairs / formula.pairs if name == "theta" else 1
-        value = formula.value(name) ** power
-        for number in round_numbers(value, min(3 * sigma, 0.5) + 1e-12, digits=9):
-            if fixed := self._fixed(formula, **{name: number ** (1 / power)}):
-                return fixed
-        return formula
-
-    def _usual_ramps(self, formula: Formula) -> Iterator[tuple[Formula, dict[str, Any]]]:
-        """The ramps that fit, among those of a power-of-two length and the usual other keys."""
-        decay = np.log(formula.theta) / formula.pairs
-        for length in _TRAINED_LENGTHS:
-            for start, end, keys in _ramps_of(formula.kind, length, decay, self.pairs):
-                near = abs(start - formula.value("ramp_start")) < 2 + 4 * formula.sigma(
-                    "ramp_start"
-                )
-                if (
-                    near
-                    and start < formula.pairs - 1
-                    and (fixed := self._fixed(formula, ramp_start=start, ramp_end=end))
-                ):
-                    yield fixed, {_TRAINED: length, **keys}
+    theta = formula.theta if 5 * formula.sigma("theta") < _THETA_TOLERANCE else None
+    sees_ramp = formula.kind in RAMPS and scaling.get("factor") is not None
+    hidden = _could_hide_ramp(fit, formula) or (theta is None and not sees_ramp)
+    named = replace(fit, frequencies=formula)
+    if theta and None not in scaling.values() and not formula.runs:
+        rope = ropekit.Rope(2 * formula.pairs, theta=theta, scaling=scaling)
+        named = replace(fit, frequencies=FrequencyList(rope.frequencies()))
+    return _cost(fit, formula.inv_freq()) - bonus, (named, theta, None if hidden else scaling)
 
 
-def _ramps_of(
-    kind: str, length: int, decay: float, pairs: int
-) -> list[tuple[float, float, dict[str, Any]]]:
+def _could_hide_ramp(fit: Fit, formula: Formula) -> bool:
+    """Whether the data would look the same if the slow pairs were slowed by half."""
+    if fit.lines is None or formula.runs or formula.kind not in ("default", "linear"):
+        return fit.axes is not None and not formula.runs  # measured positions absorb it
+    inv_freq = formula.inv_freq()
+    is_slow = inv_freq < _SLOW * inv_freq[0]
+    extra_cost = _cost(fit, inv_freq / (1 + is_slow)) - _cost(fit, inv_freq)
+    return bool(is_slow.any() and extra_cost < DECISIVE_COST / 2)
+
+
+def _cost(fit: Fit, inv_freq: Array) -> float:
+    return float(fit.lines.chi_square(fit.starts[0], inv_freq).sum()) if fit.lines else 0.0
+
+
+def _fixed(fit: Fit, formula: Formula, **values: float) -> Formula | None:
+    """The formula with those values, if it fits about as well as before."""
+    trial: Any = formula.fixed(**values)
+    trial = refine(trial, fit.lines, fit.starts[0]) if fit.lines else trial
+    close = _cost(fit, trial.inv_freq()) < _cost(fit, formula.inv_freq()) + DECISIVE_COST
+    return trial if close and replace(fit, frequencies=trial).matches() else None
+
+
+def _with_round(fit: Fit, formula: Formula, name: str) -> Formula:
+    """With the roundest value within 3 sigma that fits."""
+    tolerance = min(3 * formula.sigma(name), 0.5) + 1e-12
+    numbers = round_numbers(formula.value(name), tolerance, digits=9)
+    return next(filter(None, (_fixed(fit, formula, **{name: x}) for x in numbers)), formula)
+
+
+def _usual_ramps(fit: Fit, formula: Formula) -> Iterator[tuple[Formula, dict[str, Any]]]:
+    """The ramps that fit, among those of a power-of-two length and the usual other keys."""
+    radius = 2 + 4 * formula.sigma("ramp_start")
+    for length in _TRAINED_LENGTHS:
+        for start, end, keys in _ramps_of(formula, length):
+            near = abs(start - formula.value("ramp_start")) < radius and start < formula.pairs - 1
+            if near and (fixed := _fixed(fit, formula, ramp_start=start, ramp_end=end)):
+                yield fixed, {_TRAINED: length, **keys}
+
+
+def _ramps_of(formula: Formula, length: int) -> list[tuple[float, float, dict[str, Any]]]:
     def pair_at(revolutions: float) -> float:
-        return float(np.log(length / (TWO_PI * revolutions)) / decay)
+        return float(formula.pairs * np.log(length / TWO_PI / revolutions) / np.log(formula.theta))
 
-    if kind == "llama3":
-        return [
-            (pair_at(high), pair_at(1), {"low_freq_factor": 1.0, "high_freq_factor": high})
-            for high in (4.0, 1.0)
-        ]
-    start, end = max(pair_at(32), 0), min(pair_at(1), 2 * pairs - 1)
+    if formula.kind == "llama3":
+        low = {"low_freq_factor": 1.0}
+        return [(pair_at(x), pair_at(1), low | {"high_freq_factor": x}) for x in (4.0, 1.0)]
+    start, end = max(pair_at(32), 0), min(pair_at(1), 2 * formula.pairs - 1)
     return [(np.floor(start), np.ceil(end), {}), (start, end, {"truncate": False})]

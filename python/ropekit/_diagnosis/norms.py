@@ -47,7 +47,7 @@ class NormFit:
 
     def fitted(self, x: Array, y: Array, window: Window) -> NormFit:
         """``x`` is normalised. Weighted least squares, since errors follow the lengths."""
-        inside = np.array(window.output_channels())
+        inside = window.output_channels()
         outside = np.setdiff1d(np.arange(x.shape[2]), inside)
         channels = np.hstack([inside, [outside, outside]]).T  # those are their own partners
         terms, targets = (y, x) if self.after else (x, y)

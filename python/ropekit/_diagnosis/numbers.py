@@ -38,15 +38,6 @@ def precision_of(values: Array) -> str:
     return next(name for name in ROUNDING_ERROR if np.array_equal(rounded(values, name), values))
 
 
-def relative_error(values: Array, reference: Array) -> float:
-    """In the L2 norm. It is NaN or infinite if a value is."""
-    with np.errstate(all="ignore"):
-        exact = reference.astype(np.float64)
-        return float(
-            np.linalg.norm(values.astype(np.float64) - exact) / (np.linalg.norm(exact) + 1e-10)
-        )
-
-
 def round_numbers(value: float, tolerance: float, digits: int = 3) -> list[float]:
     """The numbers of few digits within a relative tolerance of the value, roundest first."""
     near = (float(f"{value:.{count}g}") for count in range(1, digits + 1))

@@ -78,9 +78,8 @@ def token_positions(
             estimate += error * inv_freq[pair] / variance / information
         sigma = np.sqrt(1 / information + (FLOAT32_SIGMA * estimate) ** 2)
         is_whole = abs(estimate - estimate.round()) < _WHOLE_SIGMAS * sigma
-        positions[pending] = np.where(
-            is_whole & (_WHOLE_SIGMAS * sigma < 1), estimate.round(), estimate
-        )
+        is_whole &= _WHOLE_SIGMAS * sigma < 1
+        positions[pending] = np.where(is_whole, estimate.round(), estimate)
         predicted = positions[pending, None] * inv_freq
         allowed = variances[pending] + inv_freq_variances * estimate[:, None] ** 2
         allowed += float32_variance(predicted, inv_freq)

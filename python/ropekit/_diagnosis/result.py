@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
@@ -13,17 +13,6 @@ import ropekit
 from ropekit._diagnosis.numbers import format_ranges
 from ropekit._diagnosis.windows import Window
 
-SETTINGS = (
-    "pairing",
-    "rotary_dim",
-    "rotary_offset",
-    "blocks",
-    "theta",
-    "scaling",
-    "amplitude",
-    "sign",
-    "first_position",
-)
 _TOLERANCE, _SCALING_TOLERANCE = 0.005, 0.05  # relative: closer values are not told apart
 _AXIS_MISTAKES = ("one_axis", "wrong_sections", "position_axes_swapped")
 LONG_CONTEXT = 1 << 40  # a seq_len
@@ -37,10 +26,9 @@ class Finding:
 
 
 @dataclass
-class Diagnosis:
+class Settings:
     """None stands for a value that was not found."""
 
-    explained: bool = False
     pairing: str | None = None
     rotary_dim: int | None = None
     rotary_offset: int | None = None
@@ -50,6 +38,14 @@ class Diagnosis:
     amplitude: float | None = None
     sign: int | None = None
     first_position: int | None = None
+
+
+SETTINGS = [setting.name for setting in fields(Settings)]
+
+
+@dataclass
+class Diagnosis(Settings):
+    explained: bool = False
     axes: list[int | None] | None = None  # each pair's position axis, where there are several
     widths: list[int] | None = None  # of the runs of channels in which the frequencies restart
     open: list[str] = field(default_factory=list)  # the settings that the data can't settle
@@ -96,9 +92,8 @@ def format_setting(value: Any) -> str:
         return "; ".join(f"{names[x]}: pairs {format_ranges(groups[x], 4)}" for x in groups)
     if not isinstance(value, dict):
         return json.dumps(value) if isinstance(value, bool) else str(value)
-    kind = {"default": "none", "per_pair": "a factor for each pair"}.get(
-        value["rope_type"], value["rope_type"]
-    )
+    names = {"default": "none", "per_pair": "a factor for each pair"}
+    kind = names.get(value["rope_type"], value["rope_type"])
     keys = [
         f"{key} {'open' if item is None else item if type(item) is list else format_setting(item)}"
         for key, item in value.items()
@@ -107,18 +102,13 @@ def format_setting(value: Any) -> str:
     return f"{kind} ({', '.join(keys)})" if keys else str(kind)
 
 
-def keywords_of(rope: ropekit.Rope) -> dict[str, Any]:
-    """Its settings, as a pickle holds them. Not all are attributes."""
-    return dict(json.loads(rope.__getstate__()))
-
-
 def scaling_of(keywords: Mapping[str, Any]) -> dict[str, Any]:
     plain = {"rope_type": "listed" if "inv_freq" in keywords else "default"}
     return dict(keywords.get("scaling", plain))
 
 
 def window_of(rope: ropekit.Rope, head_dim: int) -> Window:
-    return Window.of(keywords_of(rope), head_dim)
+    return Window.of(rope._keywords, head_dim)
 
 
 def amplitude_of(rope: ropekit.Rope, seq_len: int) -> float:
@@ -128,14 +118,11 @@ def amplitude_of(rope: ropekit.Rope, seq_len: int) -> float:
 
 def settings_of(rope: ropekit.Rope, head_dim: int, seq_len: int) -> Diagnosis:
     """What a diagnosis of this rope's output should say."""
-    keywords = keywords_of(rope)
-    theta, scaling = keywords.get("theta"), scaling_of(keywords)
+    theta, scaling = rope._keywords.get("theta"), scaling_of(rope._keywords)
     frequencies = rope.frequencies(seq_len)
     if scaling["rope_type"] == "dynamic":  # it only ever changes theta
-        theta, scaling = (
-            float(f"{frequencies[1] ** -len(frequencies):.9g}"),
-            {"rope_type": "default"},
-        )
+        theta = float(f"{frequencies[1] ** -len(frequencies):.9g}")
+        scaling = {"rope_type": "default"}
     return Diagnosis(
         **window_of(rope, head_dim).keywords(),
         theta=theta,
@@ -149,14 +136,10 @@ def settings_of(rope: ropekit.Rope, head_dim: int, seq_len: int) -> Diagnosis:
 
 def differences(found: Diagnosis, expected: Diagnosis) -> list[Difference]:
     """The settings that both know, and that differ."""
-    result = [
-        Difference(setting, ours, theirs)
-        for setting in SETTINGS
-        for ours, theirs in [(getattr(found, setting), getattr(expected, setting))]
-        if _differ(ours, theirs, _TOLERANCE)
-    ]
-    if found.has("permuted"):  # which makes either pairing the other one
-        result = [difference for difference in result if difference.setting != "pairing"]
+    # A permutation makes either pairing the other one.
+    compared = [x for x in SETTINGS if x != "pairing" or not found.has("permuted")]
+    result = [Difference(x, getattr(found, x), getattr(expected, x)) for x in compared]
+    result = [x for x in result if _differ(x.found, x.expected, _TOLERANCE)]
     if found.axes and expected.axes and any(map(found.has, _AXIS_MISTAKES)):
         result.append(Difference("axes", found.axes, expected.axes))
     elif found.axes and expected.frequencies and not expected.axes:
@@ -180,10 +163,7 @@ def _differ(ours: Any, theirs: Any, tolerance: float) -> bool:
         kinds = {ours["rope_type"], theirs["rope_type"]}
         if kinds == {"per_pair", "longrope"} or "listed" in kinds:  # the frequencies will tell
             return False
-        return any(
-            _differ(ours[key], theirs[key], _SCALING_TOLERANCE)
-            for key in ours.keys() & theirs.keys()
-        )
+        return any(_differ(ours[key], theirs.get(key), _SCALING_TOLERANCE) for key in ours)
     if isinstance(ours, float):
         return bool(abs(ours - theirs) > tolerance * abs(theirs))
     return bool(ours != theirs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import mmap
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -42,7 +42,7 @@ class Sample:
 
     before: Array  # [tokens, heads, channels]
     after: Array
-    stored: tuple[Array, Array]  # before and after, as the files have them
+    stored: tuple[Array, Array]  # values as the files have them, which show their precision
     sequence: int
     tokens: Array
     heads: Array
@@ -66,11 +66,9 @@ class Sample:
         return np.asarray(before != after)
 
     def part(self, tokens: Any, heads: Any) -> Sample:
-        before, after, *stored = (
-            x[tokens][:, heads] for x in (self.before, self.after, *self.stored)
-        )
+        before, after = (x[tokens][:, heads] for x in (self.before, self.after))
         indices = self.tokens[tokens], self.heads[heads], self.relative_positions[tokens]
-        return Sample(before, after, (stored[0], stored[1]), self.sequence, *indices, 0)
+        return Sample(before, after, self.stored, self.sequence, *indices, self.non_finite_rows)
 
 
 @dataclass(frozen=True)
@@ -117,7 +115,7 @@ class Tensors:
         rotated[0] |= len(rotated) < _FEW_TOKENS  # it may be at position 0, and can't be spared
         sample = wide.part(slice(None), heads)
         sample.before[~rotated[:, heads]] = sample.after[~rotated[:, heads]] = 0
-        return replace(sample, non_finite_rows=wide.non_finite_rows)
+        return sample
 
     def chunks(self, dtype: Any = np.float64) -> Iterator[Sample]:
         sequences, tokens, heads, channels = self.before.shape

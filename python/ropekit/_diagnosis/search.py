@@ -9,7 +9,6 @@ from functools import partial
 import numpy as np
 
 import ropekit
-from ropekit._diagnosis import window_bounds
 from ropekit._diagnosis.angles import faulty_window, measure
 from ropekit._diagnosis.answer import answer
 from ropekit._diagnosis.candidates import fits
@@ -19,7 +18,8 @@ from ropekit._diagnosis.norms import find_norm
 from ropekit._diagnosis.numbers import TINY, Array, format_ranges
 from ropekit._diagnosis.result import Diagnosis, Finding
 from ropekit._diagnosis.sample import LEADING_TOKENS, MAX_HEADS, Sample, Tensors
-from ropekit._diagnosis.windows import Window, likely_windows
+from ropekit._diagnosis.window_bounds import narrowest_windows
+from ropekit._diagnosis.windows import likely_windows
 
 _MAX_NOISE = 0.15  # of a typical pair's length
 _CONTEXT_TOKENS = 16  # that a sample takes in, before the token of interest
@@ -50,17 +50,15 @@ def diagnose(tensors: Tensors, model: ropekit.Rope | None = None) -> Diagnosis:
 
 
 def _best_variant(tensors: Tensors, model: ropekit.Rope | None) -> Diagnosis:
-    best = None
+    results = []
     for variant, finding in _variants(tensors):
         result = _if_applied_twice(variant, model, _diagnose_variant(variant, model))
         if finding and (result.explained or result.pairing or finding.kind == "norm"):
             result.findings.insert(0, _about_permutation(finding, result))
-        if best is None or _rank(result) > _rank(best):
-            best = result
+        results.append(result)
         if _rank(result)[0] or (result.has("unconfirmed") and not result.has("axes_swapped")):
             break
-    assert best is not None
-    return best
+    return max(results, key=_rank)
 
 
 def _rank(result: Diagnosis) -> tuple[bool, ...]:
@@ -181,29 +179,23 @@ def _diagnose_variant(tensors: Tensors, model: ropekit.Rope | None) -> Diagnosis
     return result
 
 
-def _windows(sample: Sample) -> Iterator[Window]:
-    yield from likely_windows(sample)
-    yield from faulty_window(sample)
-
-
 def _explain(tensors: Tensors, sample: Sample, model: ropekit.Rope | None) -> Diagnosis:
     fallback = Diagnosis()
-    for window in _windows(sample) if sample.before.any() else ():
+    windows = (window for find in (likely_windows, faulty_window) for window in find(sample))
+    for window in windows if sample.before.any() else ():
         widest = measure(sample, window)
         if widest.length_error > _MAX_NOISE or not widest.heads_agree:
             continue
-        windows = window_bounds.narrowest_windows(sample, widest)
-        options = [widest if w == window else measure(sample, w) for w in windows]
+        options = [widest if w == window else measure(sample, w) for w in narrowest_windows(widest)]
         options = [x for x in options if x.heads_agree]
         options = [x for x in options if not x.amplitude_outliers(x.amplitude()).any()]
         if not options:
             continue
         # Only the first fit is confirmed. The angles fit, so others would fail on the same values.
-        if found := next(fits(tensors, sample, widest, options, model), None):
-            result = answer(tensors, sample, *found, model)
-            if result.explained:
+        if fit := next(filter(None, fits(tensors, widest, options, model)), None):
+            if (result := answer(tensors, fit, model)).explained:
                 return result
             fallback = fallback if fallback.findings else result
         if not fallback.findings:
-            fallback = partial_answer(tensors, sample, options[0])
+            fallback = partial_answer(tensors, options[0])
     return fallback

@@ -10,8 +10,9 @@ from __future__ import annotations
 import numpy as np
 
 from ropekit._diagnosis.angles import MeasuredAngles, measure
-from ropekit._diagnosis.confirm import chi_square, rotate
+from ropekit._diagnosis.confirm import chi_square, predict
 from ropekit._diagnosis.fit import Fit
+from ropekit._diagnosis.frequencies import Formula
 from ropekit._diagnosis.numbers import round_numbers, rounded
 from ropekit._diagnosis.sample import Sample
 from ropekit._diagnosis.windows import Window, as_complex
@@ -26,9 +27,9 @@ _ROUND_THETA_SIGMA = 1e-3  # a theta that is known this well is unlikely to be r
 _MAX_THETA = {"interleaved": 1e10, "half": 1e8}  # a bound on what is worth ruling out
 
 
-def narrowest_windows(sample: Sample, widest: MeasuredAngles) -> list[Window]:
+def narrowest_windows(widest: MeasuredAngles) -> list[Window]:
     """The windows that just cover the changes: more than one if the first pairs may be hidden."""
-    window = widest.window
+    sample, window = widest.sample, widest.window
     if window.permutes:
         return [window]
     touched = widest.rotated_pairs() | widest.amplitude_outliers(1)
@@ -36,14 +37,13 @@ def narrowest_windows(sample: Sample, widest: MeasuredAngles) -> list[Window]:
         return []
     firsts, _ = window.output_channels()
     start, block = int(firsts[touched.argmax()]), window.block_width
-    last = int(firsts[_last_touched(sample, widest, int(np.flatnonzero(touched)[-1]))])
+    last = int(firsts[_last_touched(widest, int(np.flatnonzero(touched)[-1]))])
 
-    offsets, step = [start], 2 if window.pairing == "interleaved" else 1
-    while len(offsets) <= _MAX_HIDDEN_PAIRS and may_start_earlier(
-        sample, window.moved(offsets[-1])
-    ):
-        offsets.append(offsets[-1] - step)
-    windows = (window.resized(((last - o) // block + 1) * block).moved(o) for o in offsets)
+    windows = []
+    for offset in range(start, -1, -2 if block == 2 else -1)[: 1 + _MAX_HIDDEN_PAIRS]:
+        windows.append(window.resized(((last - offset) // block + 1) * block).moved(offset))
+        if not may_start_earlier(sample, windows[-1]):
+            break
     return [window for window in windows if window.end <= sample.head_dim]
 
 
@@ -56,57 +56,47 @@ def may_start_earlier(sample: Sample, window: Window) -> bool:
     return bool(np.median(measure(sample, earlier).variances[:, 0]) > _FAINT_ANGLE_SIGMA**2)
 
 
-def _last_touched(sample: Sample, widest: MeasuredAngles, last_sure: int) -> int:
+def _last_touched(widest: MeasuredAngles, last_sure: int) -> int:
     """A few changed bits prove that a slower pair rotated, if they all go the same way."""
-    x, y = (
-        rounded(pairs.real, sample.precision) + 1j * rounded(pairs.imag, sample.precision)
-        for pairs in as_complex(sample, widest.window)
-    )
+    precision, pairs = widest.sample.precision, as_complex(widest.sample, widest.window)
+    x, y = (rounded(z.real, precision) + 1j * rounded(z.imag, precision) for z in pairs)
     signs = np.sign((x.conj() * (y - x)).imag[..., last_sure + 1 :])
     if not signs.any() or abs(signs.sum()) < _MIN_SIGN_AGREEMENT * np.abs(signs).sum():
         return last_sure
     return last_sure + 1 + int(np.flatnonzero(signs.any(axis=(0, 1)))[-1])
 
 
-def wider_windows(sample: Sample, angles: MeasuredAngles) -> list[Window]:
+def wider_windows(angles: MeasuredAngles) -> list[Window]:
     """The wider windows that neither the pairing nor an amplitude rules out."""
     window = angles.window
     if window.permutes or angles.amplitude() != 1:
         return []
-    widths = range(window.width, sample.head_dim - window.offset + 1, window.block_width)
+    widths = range(window.width, angles.sample.head_dim - window.offset + 1, window.block_width)
     return [window.resized(width) for width in widths[1:]]
 
 
-def possible_windows(sample: Sample, angles: MeasuredAngles, fit: Fit) -> list[Window]:
+def possible_windows(fit: Fit) -> list[Window]:
     """The measured window and the wider ones, less those that the fit's own prediction refutes."""
-    window = angles.window
-    wider = [] if fit.convention.swapped else wider_windows(sample, angles)
+    sample, window, theta = fit.measured.sample, fit.measured.window, fit.frequencies.theta
+    wider = [] if fit.measured.swapped else wider_windows(fit.measured)
     untouched = not sample.changed[..., window.end :].any()
-    if fit.frequencies.theta is None:
+    if theta is None:
         # Without a formula there is no prediction, only a last pair that plainly changed.
-        plain_end = (
-            untouched
-            and sample.changed[..., window.end - 2 : window.end].mean() > _MIN_CHANGED_SHARE
-        )
-        return [window] if plain_end or window.pairing == "half" else [window, *wider]
+        is_plain = sample.changed[..., window.end - 2 : window.end].mean() > _MIN_CHANGED_SHARE
+        ends_here = (untouched and is_plain) or window.pairing == "half"
+        return [window] if ends_here else [window, *wider]
     limit = np.log(_MAX_THETA.get(window.pairing, 1))
-    wider = [w for w in wider if np.log(fit.frequencies.theta) * w.width / window.width < limit]
+    wider = [w for w in wider if np.log(theta) * w.width / window.width < limit]
     if not wider:
         return [window]
 
-    widest = wider[-1]
-    longer = fit.with_pairs(widest.pairs)
-    predicted = rotate(sample, widest, longer, 1.0)
+    longer = fit.widened(wider[-1])
+    before, predicted = sample.before, predict(longer)
     if untouched:
-        nearly = rounded(
-            sample.before + _FREQUENCY_MARGIN * (predicted - sample.before), sample.precision
-        )
-        changes = (nearly != rounded(sample.before, sample.precision)).any(axis=(0, 1))
+        nearly = rounded(before + _FREQUENCY_MARGIN * (predicted - before), sample.precision)
+        changes = (nearly != rounded(before, sample.precision)).any(axis=(0, 1))
         return [window, *(w for w in wider if not changes[window.end : w.end].any())]
-    rotated, unrotated = (
-        chi_square(sample, widest, longer, angles.noise, values, 1.0).sum(axis=(0, 1))
-        for values in (predicted, sample.before)
-    )
+    rotated, unrotated = (chi_square(longer, x).sum(axis=(0, 1)) for x in (predicted, before))
     costs = {w: float((rotated - unrotated)[window.end : w.end].sum()) for w in (window, *wider)}
     possible = [w for w, cost in costs.items() if cost < min(costs.values()) + _EXCLUDED_COST]
     # Under noise, a scaling that slows the last pairs looks like the window's end.
@@ -119,22 +109,20 @@ def _is_usual(window: Window, head_dim: int) -> bool:
     return window.width % 8 == 0 or window.end == head_dim or head_dim % window.width == 0
 
 
-def likeliest_window(windows: list[Window], fit: Fit, head_dim: int) -> Window | None:
+def likeliest_window(windows: list[Window], fit: Fit) -> Window | None:
     """The only window that a model would have, if the others are all odd sizes or odd thetas."""
     if len(windows) == 1:
         return windows[0]
+    head_dim = fit.measured.sample.head_dim
     usual = [window for window in windows if _is_usual(window, head_dim)]
     if len(usual) == 1 and usual[0].end == head_dim and usual[0].width % 8 == 0:
         return usual[0]
 
     def has_round_theta(window: Window) -> bool:
-        frequencies = fit.with_pairs(window.pairs).frequencies
-        sigma = frequencies.sigma("theta")
-        return bool(
-            frequencies.theta
-            and sigma < _ROUND_THETA_SIGMA
-            and round_numbers(frequencies.theta, 3 * sigma, 1)
-        )
+        formula = fit.frequencies.with_pairs(window.pairs)
+        if not isinstance(formula, Formula) or formula.sigma("theta") >= _ROUND_THETA_SIGMA:
+            return False
+        return bool(round_numbers(formula.theta, 3 * formula.sigma("theta"), digits=1))
 
     chosen = [window for window in usual if has_round_theta(window)]
     return chosen[0] if len(chosen) == 1 else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -38,13 +39,6 @@ class Window:
         offset += head_dim if offset < 0 else 0
         return cls(keywords["pairing"], offset, width, keywords["blocks"])
 
-    @classmethod
-    def at_distance(cls, distance: int, offset: int, width: int) -> Window:
-        """Interleaved pairing is half pairing in blocks of two channels."""
-        if distance == 1:
-            return cls("interleaved", offset, width)
-        return cls("half", offset, width, width // (2 * distance))
-
     @property
     def end(self) -> int:
         return self.offset + self.width
@@ -63,24 +57,22 @@ class Window:
 
     def resized(self, width: int) -> Window:
         """The same pairs, in more or fewer blocks."""
-        window = Window.at_distance(self.block_width // 2, self.offset, width)
-        return replace(window, fault=self.fault)
+        blocks = 1 if self.pairing == "interleaved" else width // self.block_width
+        return replace(self, width=width, blocks=blocks)
 
     def moved(self, offset: int) -> Window:
         return replace(self, offset=offset)
 
-    def output_channels(self) -> tuple[Array, Array]:
+    def output_channels(self) -> Array:
+        """``[2, pairs]``: each pair's first and second channel."""
         distance = self.block_width // 2
         block, pair = np.divmod(np.arange(self.pairs), distance)
         first = self.offset + block * self.block_width + pair
-        return first, first + distance
+        return np.array([first, first + distance])
 
-    def input_channels(self) -> tuple[Array, Array]:
-        return (
-            Window("interleaved", self.offset, self.width).output_channels()
-            if self.permutes
-            else self.output_channels()
-        )
+    def input_channels(self) -> Array:
+        window = Window("interleaved", self.offset, self.width) if self.permutes else self
+        return window.output_channels()
 
     def sin_factor(self, x: Array, y: Array) -> Array:
         """What sin multiplies, for the pairs ``x`` and their results ``y`` as complex numbers."""
@@ -107,7 +99,7 @@ class Window:
         """A table with one value per pair, spread over the pair's two channels."""
         if table.shape[1] == self.width:
             return table.copy()
-        channels = np.concatenate(self.moved(0).output_channels())
+        channels = self.moved(0).output_channels().ravel()
         return table.take(channels.argsort() % self.pairs, axis=1)
 
     def keywords(self) -> dict[str, Any]:
@@ -136,22 +128,15 @@ def usual_windows(head_dim: int) -> list[Window]:
 
 def likely_windows(sample: Sample) -> list[Window]:
     """Best first. Those that rotate channels in place are as wide as the head allows."""
-    before, after = (
-        values.reshape(-1, sample.head_dim) for values in (sample.before, sample.after)
-    )
+    before, after = (x.reshape(-1, sample.head_dim) for x in (sample.before, sample.after))
     rows = np.unique(np.linspace(0, len(before) - 1, _ROWS).astype(int))
     # One token with huge activations must not outvote the rest.
     size = np.linalg.norm(np.hstack([before[rows], after[rows]]), axis=1, keepdims=True) + TINY
     before, after = before[rows] / size, after[rows] / size
     gains = _gains(before**2, after**2)
-    windows = _with_later_starts(_best_in_place(gains), gains)
-
-    def misfit(window: Window) -> float:
-        return _length_change(before, after, window)
-
-    if permuting := _permuting_windows(before, after):
-        windows.append(min(permuting, key=misfit))
-    return sorted(windows, key=misfit)
+    misfit = partial(_length_change, before, after)
+    permuting = sorted(_permuting_windows(before, after), key=misfit)[:1]
+    return sorted(_with_later_starts(_best_in_place(gains), gains) + permuting, key=misfit)
 
 
 def _gains(before: Array, after: Array) -> Array:
@@ -179,8 +164,8 @@ def _best_in_place(gains: Array) -> Window:
         totals = np.bincount(np.arange(len(single)) % block, single)
         offset = int(totals.argmax())
         if totals[offset] > best[0]:
-            width = (channels - offset) // block * block
-            best = totals[offset], Window.at_distance(distance, offset, width)
+            one_block = Window("half" if distance > 1 else "interleaved", offset, block)
+            best = totals[offset], one_block.resized((channels - offset) // block * block)
     return best[1]
 
 
@@ -217,11 +202,9 @@ def _permuting_windows(before: Array, after: Array) -> list[Window]:
 
 def _length_change(before: Array, after: Array, window: Window) -> float:
     """The mean relative change of what the window would keep, after each pair's own scaling."""
-    before, after = (
-        before[:: -(-len(before) // _RANKING_ROWS)],
-        after[:: -(-len(after) // _RANKING_ROWS)],
-    )
-    inputs, outputs = np.array(window.input_channels()), np.array(window.output_channels())
+    every = -(-len(before) // _RANKING_ROWS)
+    before, after = before[::every], after[::every]
+    inputs, outputs = window.input_channels(), window.output_channels()
     x, y = np.abs(before), np.abs(after)
     x[:, outputs] = np.linalg.norm(before[:, inputs], axis=1, keepdims=True)
     y[:, outputs] = np.linalg.norm(after[:, outputs], axis=1, keepdims=True)
