@@ -18,7 +18,8 @@ CONSEQUENCES = {
     "reciprocal_frequencies": {"theta", "scaling"},
     "position_axes_swapped": {"axes"},
     "wrong_sections": {"axes", "frequency"},
-    "one_axis": {"frequency"},
+    "one_axis": {"frequency", "first_position"},
+    "partly_rotated": {"no_rotation"},  # of k, which is the last head
 }
 
 
@@ -54,8 +55,10 @@ def judge_planted(run, seed, several_axes):
     found = run(f"diagnose a.npy b.npy {flags} --json")[1]
     wrong, named = false_statements(found, mistake, mistake.name, several_axes)
     dump = planted.write_dump("dump", model.port, mistake.before, mistake.after)
-    if run(f"check {dump} {flags} --json")[0] != 1:
-        wrong.append("check passes")
+    status, checked = run(f"check {dump} {flags} --json")
+    wrong += ["check passes"] * (status != 1)
+    true = NEUTRAL | {"unexplained", mistake.name} | CONSEQUENCES.get(mistake.name, set())
+    wrong += [f"check: {x['message']}" for x in checked["causes"] if x["kind"] not in true]
     return kind, wrong, named
 
 

@@ -48,6 +48,7 @@ def test_check_fails_swapped_height_and_width_until_the_tolerance_is_loose(check
     status, result = check(right, port, f"--device {device}")
     assert status == 1 and result["q"]["relative_error"] < 0.01
     assert kinds(result, "causes")[0] == "position_axes_swapped"
+    assert "axes" not in kinds(result, "causes")  # each pair has the axis that the tables give it
     assert check(right, port, "--tolerance 0.1")[0] == 0
 
 
@@ -227,6 +228,41 @@ def test_names_a_norm_and_its_place(diagnose, kind, order):
     message = found["findings"][0]["message"]
     assert kind in message and f", {order} the rotation" in message
     assert (found["theta"], found["rotary_dim"]) == (1e4, 64)
+
+
+@pytest.mark.parametrize("order", ["before", "after"])
+def test_a_faint_or_negative_weight_away_from_position_0_is_left_out(diagnose, order):
+    port, weights = Port(64, first_position=900), np.linspace(0.5, 2, 64)
+    weights[3] *= -1
+    x = port.inputs()
+    x[..., 31] = cast(1e-3 * x[..., 31], "bfloat16")
+
+    def norm(x):
+        return cast(weights * planted.rms_norm(x), "bfloat16")
+
+    found = diagnose(x, port.rotate(norm(x)) if order == "before" else norm(port.rotate(x)))
+    assert (found["theta"], found["first_position"], kinds(found)) == (1e4, 900, ["norm"])
+    assert "Channels 3, " in found["findings"][0]["message"]
+
+
+def test_two_float32_results_that_differ_by_rounding_and_a_permutation_are_told_so(diagnose):
+    port = Port(dtype="float32")
+    x = port.inputs()
+    found = diagnose(port.rotate(x), to_adjacent(replace(port, eager=True).rotate(x)))
+    assert kinds(found) == ["permuted", "no_rotation"]
+
+
+def test_the_pairs_of_an_axis_that_goes_unseen_are_given_no_other_axis(diagnose):
+    port = qwen2_vl(text_and_image(5, 8, 5, 12, start=700), eager=True, seed=102).port
+    axes = diagnose(*port.tensors())["axes"]
+    assert axes[16] == 1 and all(x in (None, y) for x, y in zip(axes, port.axes, strict=True))
+
+
+def test_check_fails_tables_that_give_an_image_only_its_time_axis(check):
+    planted.write_model(qwen2_vl(IMAGE))
+    port = qwen2_vl(IMAGE[[0, 0, 0]]).port
+    status, result = check(port, port, "--config .")
+    assert status == 1 and "one_axis" in kinds(result, "causes")
 
 
 @pytest.mark.parametrize(

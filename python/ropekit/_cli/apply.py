@@ -14,7 +14,7 @@ import ropekit
 from ropekit._cli import dump, inputs, reading, writing
 from ropekit._cli.report import Report, working
 from ropekit._diagnosis.numbers import Array
-from ropekit._diagnosis.result import window_of
+from ropekit._diagnosis.windows import Window
 
 
 def run(arguments: Namespace) -> Report:
@@ -114,7 +114,7 @@ def _make_dump(
             f"a dump holds one sequence and one head size, "
             f"but got {list(q.shape)} and {list(k.shape)} as bshd"
         )
-    window = window_of(rope, q.shape[3])
+    window = Window.of(rope._keywords, q.shape[3])
     settings = dump.Settings(head_dim=q.shape[3], **window.keywords())
     tables = rope.tables(positions[..., 0, :], dtype=settings.dtype, seq_len=seq_len)
     cos, sin = (window.per_channel(table) for table in tables)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -25,10 +26,10 @@ from ropekit._diagnosis.result import (
     differences,
     format_setting,
     settings_of,
-    window_of,
 )
 from ropekit._diagnosis.sample import Tensors, load, token_chunks
 from ropekit._diagnosis.search import diagnose
+from ropekit._diagnosis.windows import Window
 
 _Trial = tuple[str, str, Dump, Tables | None]  # kind, message, and how to repeat the mistake
 _MAX_JOINED_VALUES = 1 << 18  # a diagnosis fits to every head of this many
@@ -77,7 +78,10 @@ class Causes:
 
     def add_for_window(self, model: ropekit.Rope) -> bool:
         """Whether the dump's own settings pair the channels as the model does."""
-        ours, theirs = self.dump.settings.window, window_of(model, self.dump.settings.head_dim)
+        ours, theirs = (
+            self.dump.settings.window,
+            Window.of(model._keywords, self.dump.settings.head_dim),
+        )
         for key, value in theirs.keywords().items():
             if ours.keywords()[key] != value:
                 difference = Difference(key, ours.keywords()[key], value)
@@ -86,7 +90,7 @@ class Causes:
 
     def add_for_tables(self, model: ropekit.Rope, difference: str | None, seq_len: int) -> None:
         """Without a difference, only swapped axes are looked for."""
-        found = self._diagnose_tables("q")
+        found = self._tables_diagnosis
         causes = [f for f in found.findings if f.kind == "position_axes_swapped"]
         if difference and found.explained:
             expected = settings_of(model, self.dump.settings.head_dim, seq_len)
@@ -118,7 +122,7 @@ class Causes:
 
     def _diagnosed(self, name: str) -> list[Finding]:
         if (found := self.diagnoses[name]).explained:
-            return _against_tables(found, self._diagnose_tables(name))
+            return _against_tables(found, self._tables_diagnosis)
         return [finding for finding in found.findings if finding.kind in ("norm", "fp8", "zeros")]
 
     def _diagnose(self, before: Array, after: Array) -> Diagnosis:
@@ -138,9 +142,10 @@ class Causes:
             return joined if joined.explained and not joined.has("partly_rotated") else found
         return found
 
-    def _diagnose_tables(self, name: str) -> Diagnosis:
+    @cached_property
+    def _tables_diagnosis(self) -> Diagnosis:
         """Of a right rotation by the dump's tables. It grows with the dump, so is a file."""
-        normed = self.dump.normed[name][:, :_TABLE_HEADS]
+        name, normed = "q", self.dump.normed["q"][:, :_TABLE_HEADS]
         few = replace(self.dump, normed={name: normed}, roped={name: normed})
         with tempfile.TemporaryFile() as stream:
             stream.writelines(chunk.ours.tobytes() for chunk in chunks(few, name, Device("cpu")))

@@ -124,7 +124,7 @@ class Comparison:
         slack = np.hypot(cos, sin) * (angle_errors + MIN_ANGLE_ERROR) / (_MAX_RMS_UNITS * UNIT)
         unit = UNIT * self.window.pair_sums(abs(x), abs(cos) + slack, abs(sin) + slack) + _MIN_ERROR
         if self.tolerance <= DEFAULT_TOLERANCE:
-            return unit
+            return np.asarray(unit)
         row_rms = np.sqrt((x * x).mean(axis=2, keepdims=True))
         extra = self.tolerance - DEFAULT_TOLERANCE
         return np.asarray(unit * (self.tolerance / DEFAULT_TOLERANCE) + extra * row_rms)

@@ -19,10 +19,10 @@ from ropekit._diagnosis.result import (
     differences,
     format_setting,
     settings_of,
-    window_of,
 )
 from ropekit._diagnosis.sample import Tensors
 from ropekit._diagnosis.search import diagnose
+from ropekit._diagnosis.windows import Window
 
 # Findings that a right port can have. After any other, the config gets no all-clear.
 _HARMLESS = ("open", "assumed_width", "several_axes", "at_origin", "permuted", "norm")
@@ -158,7 +158,7 @@ def _error_map(
             table = amplitude_of(model, seq_len) * np.exp(
                 1j * positions * model.frequencies(seq_len)
             )
-            expected = window_of(model, channels).rotate(
+            expected = Window.of(model._keywords, channels).rotate(
                 expected, table.real.copy(), table.imag.copy()
             )
         errors.add(chunk.tokens, chunk.after - expected)

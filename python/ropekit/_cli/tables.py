@@ -54,13 +54,19 @@ def against_config(
         longest = seq_len or max(int(np.ceil(positions.max())) + 1, 1)
         if not (difference := _difference(dump, model, positions, longest, tolerance)):
             break
-    if difference or model.axes:
+    if difference or not are_alike(positions):
         return difference, positions
-    steps = np.diff(positions[0])
-    if (positions % 1).any() or (steps > 1).any() or 2 * (steps == 1).sum() < len(steps):
-        begin = ", ".join(f"{x:.6g}" for x in positions[0, :4])
+    counted = positions[model.axes[0] if model.axes else 0]  # the fastest pair's are the exactest
+    steps = np.diff(counted)
+    if (counted % 1).any() or (steps > 1).any() or 2 * (steps == 1).sum() < len(steps):
+        begin = ", ".join(f"{x:.6g}" for x in counted[:4])
         return f"Their positions don't count up by one. They begin {begin}.", positions
     return None, positions
+
+
+def are_alike(positions: Array) -> bool:
+    """Whether all axes hold the same positions, as they do for text."""
+    return bool((abs(positions - positions[0]) < 0.5).all())
 
 
 def _read_positions(dump: Dump, inv_freq: Array, axes: tuple[int, ...] | None) -> Array:

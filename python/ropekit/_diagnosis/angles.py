@@ -19,8 +19,10 @@ UNKNOWN_VARIANCE = 1e6  # of an angle that the data does not show
 FLOAT32_SIGMA = 1e-7  # relative, of a value after one or two float32 operations
 MAX_CHI_SQUARE = 8**2  # of one among millions of values
 _MAX_ANGLE_SIGMA = 0.25  # radians. Beyond it, the error is no longer nearly Gaussian.
+_MAX_LENGTH_ERROR = 0.15  # of a typical pair's length
 _MAX_HEAD_SCATTER = 3**2  # mean chi-square of the heads about their common angle
 _MIN_SEPARATION = 0.05  # the squared sine between the factors of cos and sin, to tell them apart
+_UNEVEN_MARGIN = 16  # on the variance of noise that may be larger in some tokens
 _TRIAL_TOKENS, _TRIAL_HEADS = 16, 4
 _MAX_FAULT_MISFIT = 0.02  # mean, as a share of a pair's length
 
@@ -41,8 +43,7 @@ class MeasuredAngles:
     amplitudes: Array  # [pairs]
     amplitude_variances: Array
     noise: Noise
-    length_error: float  # a typical pair's change in length, as a share of its length
-    heads_agree: bool
+    is_rotation: bool  # whether most pairs keep their lengths, and the heads agree on the angles
     sign: int = 1  # of sin. This and the next are the convention under which the values were read.
     swapped: bool = False  # whether cos and sin are, which gives pi/2 less the angle
 
@@ -104,7 +105,7 @@ def measure(sample: Sample, window: Window) -> MeasuredAngles:
     shares = (length_changes**2).sum(axis=(0, 1)) / ((np.abs(y) ** 2).sum(axis=(0, 1)) + TINY)
     noise = estimate_noise(sample.precision, x, y, length_changes)
     if window.fault or sample.lenient:
-        noise = noise.widened()
+        noise = replace(noise, level=_UNEVEN_MARGIN * noise.level, rounded_midway=True)
 
     scaled, partner = x * amplitudes, partner * amplitudes
     power = np.abs(scaled) ** 2
@@ -129,6 +130,7 @@ def measure(sample: Sample, window: Window) -> MeasuredAngles:
     amplitude_variances += np.minimum(bias, UNKNOWN_VARIANCE) ** 2
     error = y - np.cos(angles)[:, None] * scaled - np.sin(angles)[:, None] * partner
     scatter = separable[:, None] * np.abs(error) ** 2 / (first + second)
+    heads_agree = np.quantile(scatter.mean(axis=(0, 1)), 0.95) < _MAX_HEAD_SCATTER
     return MeasuredAngles(
         sample,
         window,
@@ -138,8 +140,7 @@ def measure(sample: Sample, window: Window) -> MeasuredAngles:
         amplitudes,
         np.maximum(amplitudes, 1) ** 2 * amplitude_variances,
         noise,
-        length_error=float(np.sqrt(np.quantile(shares, 0.7))),
-        heads_agree=bool(np.quantile(scatter.mean(axis=(0, 1)), 0.95) < _MAX_HEAD_SCATTER),
+        bool(heads_agree and np.quantile(shares, 0.7) < _MAX_LENGTH_ERROR**2),
     )
 
 

@@ -21,7 +21,7 @@ _MEASURED_SIGMAS = 5  # a pair's own frequency is reported if it is this far fro
 def answer(tensors: Tensors, fit: Fit, model: ropekit.Rope | None) -> Diagnosis:
     angles, runs, is_known = fit.measured, fit.frequencies.runs, bool(fit.frequencies.keywords)
     windows = [angles.window] if is_known or runs else window_bounds.possible_windows(fit)
-    chosen = window_bounds.likeliest_window(windows, fit)
+    chosen = window_bounds.likeliest_window(windows, fit) if len(windows) > 1 else None
     fit, theta, scaling = name(fit.widened(chosen or windows[0]))
     measured, information = fit.measured_frequencies()
     is_measured = measured * np.sqrt(information) > _MEASURED_SIGMAS
@@ -46,8 +46,8 @@ def answer(tensors: Tensors, fit: Fit, model: ropekit.Rope | None) -> Diagnosis:
     if not is_known:
         _note_open_offset(result, fit)
     _note_open_start(result, tensors.given_start, fit)
-    result.open = [setting for setting in SETTINGS if getattr(result, setting) is None]
-    result.open = [x for x in result.open if x != "theta" or not is_known]  # a list has none
+    expected = [x for x in SETTINGS if x != "theta" or not is_known]  # a model's list has no theta
+    result.open = [setting for setting in expected if getattr(result, setting) is None]
     if result.open and not (result.has("open") or result.has("per_pair_frequencies")):
         result.note("open", f"The data can't settle {' or '.join(result.open)}. More tokens may.")
     result.open += ["axes"] * (None in (result.axes or []))

@@ -23,7 +23,7 @@ from ropekit._diagnosis.regular import refine
 _EXCLUDED_COST = 5**2  # an axis that fits a pair this much worse than the best is ruled out
 _RESTART_TOLERANCE = 0.02  # of a frequency of 1, with which each run of an axial RoPE starts
 _MAX_AXES = 8
-_MOVE_SIGMAS = 7  # an angle that changes by this much has moved
+_MOVE_SIGMAS, _STEP_SIGMAS = 7, 1.5  # to see a change at one token, and on average over all
 
 
 def fit_axes(angles: MeasuredAngles, start: int | None, kind: str | FrequencyList) -> Fit | None:
@@ -64,9 +64,12 @@ def fit_axes(angles: MeasuredAngles, start: int | None, kind: str | FrequencyLis
 
 def sure_axes(fit: Fit) -> list[int | None]:
     """Each pair's axis, or None where several fit."""
-    costs, has_one = _axis_costs(fit), np.array(True)
+    costs = _axis_costs(fit)
     if fit.token_positions is None:  # the last axis is then the one that fit_axes added
         has_one, costs = costs[:-1].min(axis=0) < costs[-1] + _EXCLUDED_COST, costs[:-1]
+    else:  # a pair that is too slow to show single steps may follow an axis that went unseen
+        one_step = (fit.frequencies.inv_freq() ** 2 / fit.measured.variances).mean(axis=0)
+        has_one = (one_step > _STEP_SIGMAS**2) | bool(fit.frequencies.runs)
     sure = has_one & _has_one_best(costs)
     return [int(axis) if x else None for axis, x in zip(costs.argmin(axis=0), sure, strict=True)]
 

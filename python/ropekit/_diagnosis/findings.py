@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from ropekit._diagnosis.angles import MeasuredAngles
 from ropekit._diagnosis.confirm import Comparison
 from ropekit._diagnosis.fit import Fit
+from ropekit._diagnosis.noise import Noise
 from ropekit._diagnosis.numbers import ROUNDING_ERROR, TINY, Array, format_ranges
 from ropekit._diagnosis.result import REVERSED, Diagnosis, format_setting
 from ropekit._diagnosis.sample import Tensors
@@ -19,6 +19,8 @@ _MAX_EQUAL_NOISE = 0.05  # relative, between tensors that count as equal
 _PROOF_RATIO = 50  # of a pair's squared movement to its squared change in length
 _MIN_PROOFS = 16  # pairs times rows. With fewer, and no formula, a pairing can fit by chance.
 _SAME_LENGTH = 8 * ROUNDING_ERROR["bfloat16"]  # relative, of a squared length
+APPLIED_TWICE = "The rotation was applied twice, or every position is doubled."
+_MIN_DOUBLED_POSITIONS = 3
 _MIN_IMAGE_TOKENS, _SHOWN_TOKENS = 8, 256
 _ROW_MAJOR_SHARE = 0.6  # an axis that changes at more of an image's tokens than this is its last
 
@@ -31,27 +33,23 @@ def no_rotation(tensors: Tensors) -> tuple[Diagnosis | None, int]:
         if not scale and x.any():
             scale, result.precision = float(np.vdot(x, y) / np.vdot(x, x)), chunk.precision
             scale = 1.0 if abs(scale - 1) < ROUNDING_ERROR["bfloat16"] else max(scale, TINY)
-        errors = (y - scale * x) ** 2
+        errors, rounding = (y - scale * x) ** 2, 4 * Noise(result.precision or "float64").sigma
         for axes in ((1, 2), (0, 1), (0, 2)):
             shares = np.sqrt(errors.sum(axis=axes) / ((y**2).sum(axis=axes) + TINY))
             # Noise is spread evenly, where the least rotation shows in the first pairs.
             noise = min(3 * float(np.median(shares)), _MAX_EQUAL_NOISE)
-            differs = shares > max(2 * ROUNDING_ERROR[result.precision or "float64"], noise)
-            if differs.any() or scale == TINY:
+            if shares.max() > max(rounding, noise) or scale == TINY:
                 first = int(chunk.tokens[chunk.changed.any(axis=(1, 2)).argmax()])
                 return None, 0 if chunk.sequence else first
-        if chunk.non_finite_rows:
-            result.explained = False
+        result.note_non_finite(chunk.non_finite_rows)
         squares, sizes = squares + errors.sum(), sizes + np.vdot(y, y)
-    if not result.explained:
-        result.note("not_finite", "Some rows have NaN or infinity. The others were not rotated.")
-    elif not scale:
+    if result.explained and not scale:
         result.explained = False
         result.note("zeros", "Both tensors hold only zeros.")
-    else:
+    elif result.explained:
         result.amplitude, result.error = float(f"{scale:.4g}"), float(np.sqrt(squares / sizes))
         change = "equal" if scale == 1 else f"equal but for a factor of {scale:.4g}"
-        why = "RoPE was skipped, both were dumped after an in-place call, or every position is 0"
+        why = "RoPE was skipped, both were dumped after it ran, or every position is 0"
         result.note("no_rotation", f"No rotation at all: the tensors are {change}. {why}.")
     return result, 0
 
@@ -66,9 +64,8 @@ def partial_answer(tensors: Tensors, angles: MeasuredAngles) -> Diagnosis:
     proofs = ((moved > _PROOF_RATIO * length_changes) & angles.rotated_pairs()).sum()
     if proofs < 2 or x.shape[0] * x.shape[1] < _MIN_PROOFS or window.fault:
         return Diagnosis()
-    result = Diagnosis(pairing=window.pairing, amplitude=float(f"{amplitude:.4g}"))
-    if window.width == sample.head_dim:
-        result = replace(result, **window.keywords())
+    sure = window.keywords() if window.width == sample.head_dim else {"pairing": window.pairing}
+    result = Diagnosis(**sure, amplitude=float(f"{amplitude:.4g}"))
     changed = np.zeros(tensors.before.shape[1], bool)
     for chunk in tensors.chunks():
         x, y = (np.abs(pairs) ** 2 for pairs in as_complex(chunk, window))
@@ -135,6 +132,8 @@ def note_positions(result: Diagnosis, fit: Fit, tensors: Tensors) -> None:
         return
     listed = " ".join(f"Axis {axis} begins{at} {text}." for axis, text in enumerate(begins))
     result.note("several_axes", f"These positions were read from the data, not checked. {listed}")
+    if not (positions % 2).any() and len(np.unique(positions)) > _MIN_DOUBLED_POSITIONS:
+        result.note("applied_twice", APPLIED_TWICE)
     changes = np.diff(positions.round(), axis=0) != 0
     in_image = changes[~changes[:, 0] & changes.any(axis=1)] if len(begins) == 3 else []
     if len(in_image) >= _MIN_IMAGE_TOKENS and np.mean(in_image, axis=0)[1] > _ROW_MAJOR_SHARE:
@@ -176,9 +175,7 @@ def note_comparison(result: Diagnosis, found: Comparison) -> Diagnosis:
         failed.note("unconfirmed", f"{said} {rows}, channels {_where(found.wrong_channels)}.")
         return failed
     result.error = (found.squared_error / found.squared_size) ** 0.5  # over the rows that fit
-    if found.non_finite_rows:
-        result.explained = False
-        result.note("not_finite", f"NaN or infinity in {found.non_finite_rows} rows.")
+    result.note_non_finite(found.non_finite_rows)
     if found.unrotated.any():
         tokens, heads = found.unrotated.max(axis=1), found.unrotated.max(axis=0)
         parts = [f"heads {_where(heads)}"] * (not heads.all())

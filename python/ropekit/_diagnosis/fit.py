@@ -99,11 +99,11 @@ class Fit:
 
     def for_tokens(self, chunk: Sample) -> Fit:
         """The same fit on other tokens. What it holds for each token is measured anew."""
-        old = self.measured
+        old, heads = self.measured, self.measured.sample.heads[:_MEASURED_HEADS]
         angles = replace(old, sample=chunk, relative_positions=chunk.relative_positions)
         if self.token_positions is None and self.tie_breaks is None:
             return replace(self, measured=angles)
-        part = chunk.part(slice(None), old.sample.heads[:_MEASURED_HEADS])
+        part = replace(chunk, lenient=old.sample.lenient).part(slice(None), heads)
         part = replace(part, before=part.before.astype(float), after=part.after.astype(float))
         new = measure(part, old.window).under(old.sign, old.swapped)
         fit = replace(self, measured=replace(angles, values=new.values, variances=new.variances))

@@ -35,11 +35,8 @@ class FrequencyList:
     values: Array
     value_variances: Array | float = 0.0
     keywords: Mapping[str, Any] | None = None  # the config's Rope arguments
+    runs: tuple[int, ...] = ()
     theta = None
-
-    @property
-    def runs(self) -> tuple[int, ...]:
-        return tuple(width // 2 for width in (self.keywords or {}).get("widths", ()))
 
     def inv_freq(self) -> Array:
         return self.values
@@ -101,7 +98,7 @@ class Formula:
         return replace(self, pairs=pairs, values=self.values * scale, covariance=covariance)
 
     def inv_freq(self) -> Array:
-        return np.asarray(self._evaluate(self.values[None])[0])
+        return self._evaluate(self.values)
 
     def variances(self) -> Array:
         gradients = self._gradients()

@@ -23,7 +23,7 @@ _ROUNDINGS = [
     for parts in combinations(("positions", "angles", "frequencies"), count)
     for dtype in ("bfloat16", "float16")
 ]
-_MAX_POSITION = 1 << 20
+_MAX_POSITION, _MAX_FLOAT16 = 1 << 20, 65504
 _MAX_STARTS = 512
 _MAX_TUNED_STARTS = 8  # with more, theta is tuned to the middle one alone
 _CLEAR_ANGLE_SIGMA = 0.1
@@ -59,7 +59,8 @@ def _fit_rounded(guess: Fit) -> Fit | None:
         return None
     radius = int(_POSITION_ERROR * latest) + 3
     nearby = guess.starts[0] + np.arange(-radius, radius + 1)
-    for rough in (replace(guess, rounding=rounding) for rounding in _ROUNDINGS):
+    roundings = (x for x in _ROUNDINGS if x.dtype != "float16" or latest < _MAX_FLOAT16)
+    for rough in (replace(guess, rounding=rounding) for rounding in roundings):
         starts = _starts_of_pair(rough, 0, nearby)
         for trial in _refinements(rough, starts) if 0 < len(starts) <= _MAX_STARTS else ():
             fit = _with_matching_starts(replace(rough, frequencies=trial), starts)

@@ -35,9 +35,8 @@ def name(fit: Fit) -> Named:
         sure = len(fit.starts) == 1 and len(fit.measured.values) >= _MIN_TOKENS_FOR_PER_PAIR
         return fit, None, {"rope_type": "per_pair"} if sure else None
 
-    named = [
-        _describe(fit, x) for x in (fit.frequencies, fit.alternative) if isinstance(x, Formula)
-    ]
+    formulas = fit.frequencies, fit.alternative
+    named = [_describe(fit, formula) for formula in formulas if isinstance(formula, Formula)]
     (cost, (best, theta, scaling)), *others = sorted(named, key=lambda option: option[0])
     if others and others[0][0] < cost + DECISIVE_COST:
         _, other, _ = others[0][1]

@@ -12,7 +12,6 @@ _SIGMA_PER_ROUNDING_ERROR = 0.6  # allows for rounded inputs, tables and product
 _NOISE_SHAPES = ("even", "by value", "by pair", "by channel")
 _NOISE_VALUES = 1 << 14  # enough to estimate the noise from
 _NOISE_MARGIN = 1.5  # on its estimated variance
-_UNEVEN_MARGIN = 16
 _FP8_MANTISSA_BITS = {"e5m2": 2, "e4m3": 3}
 _FP8_ROWS, _MIN_FP8_CHANNELS = 64, 16  # a value is on the grid by chance one time in five
 
@@ -31,18 +30,13 @@ class Noise:
         error = max(ROUNDING_ERROR[self.precision], ROUNDING_ERROR["float16"])
         return _SIGMA_PER_ROUNDING_ERROR * error
 
-    def widened(self) -> Noise:
-        """For values that were rounded midway, or whose noise is larger in some tokens."""
-        return replace(self, level=_UNEVEN_MARGIN * self.level, rounded_midway=True)
-
     def rounding(self, terms: Array) -> Array:
         subnormal = 2.0**-24 if self.precision == "float16" else 0
         return np.asarray(self.sigma**2 * terms + max(subnormal, self.floor) ** 2)
 
     def profile(self, terms: Array, power: Array) -> Array:
-        if self.shape == "by channel":
-            return np.broadcast_to(power.mean(axis=(0, 1)), power.shape)
-        return {"even": np.ones_like(terms), "by value": terms, "by pair": power}[self.shape]
+        by_channel = np.broadcast_to(power.mean(axis=(0, 1)), power.shape)
+        return (np.ones_like(terms), terms, power, by_channel)[_NOISE_SHAPES.index(self.shape)]
 
     def variance(self, terms: Array, power: Array) -> Array:
         """``terms`` sums the squares of a value and its two products; ``power`` is its pair's."""

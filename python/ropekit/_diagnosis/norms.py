@@ -2,7 +2,8 @@
 
 With the weights before the rotation, a pair's squared length is a weighted sum of its normalised
 inputs' squares. With them after it, the inputs' is such a sum of the outputs'. Both are linear
-regressions.
+regressions. A channel that is faint beside its partner hardly adds to the length, so its weight may
+stay unknown. Its pair is then left out.
 """
 
 from __future__ import annotations
@@ -12,9 +13,9 @@ from itertools import product
 
 import numpy as np
 
-from ropekit._diagnosis.numbers import TINY, Array
+from ropekit._diagnosis.numbers import TINY, Array, format_ranges
 from ropekit._diagnosis.sample import Sample
-from ropekit._diagnosis.windows import Window, usual_windows
+from ropekit._diagnosis.windows import Window, as_complex, usual_windows
 
 _KINDS = ("an RMS norm over each head", "a layer norm over each head", "an RMS norm over all heads")
 _EPSILONS = (1e-6, 1e-5)
@@ -22,6 +23,7 @@ _TRIAL_ROWS = np.s_[:64, :4]
 _MIN_ROWS = 12  # for each pair of weights
 _MAX_MISFIT = 0.02  # relative, of a squared length. bfloat16 leaves about a third of this.
 _MIN_AGREEING = 0.8  # of the first token's channels, for it to be at position 0
+_MAX_WEIGHT_SIGMA = 0.01  # relative
 _CLEARLY_WORSE = 1.5  # a ratio of misfits
 
 
@@ -31,7 +33,7 @@ class NormFit:
     eps: float = _EPSILONS[0]
     after: bool = False
     per_head: bool = False  # whether each head has weights of its own
-    weights: Array | float = 1.0
+    weights: Array | float = 1.0  # 0 where unknown
     misfit: float = np.inf
 
     def normalised(self, x: Array) -> Array:
@@ -43,7 +45,8 @@ class NormFit:
 
     def undo(self, before: Array, after: Array) -> tuple[Array, Array]:
         x, weights = self.normalised(before), np.asarray(self.weights, before.dtype)
-        return (x, after / weights) if self.after else (x * weights, after)
+        x, after = x * (weights != 0), after * (weights != 0)
+        return (x, after / np.where(weights, weights, 1)) if self.after else (x * weights, after)
 
     def fitted(self, x: Array, y: Array, window: Window) -> NormFit:
         """``x`` is normalised. Weighted least squares, since errors follow the lengths."""
@@ -55,15 +58,18 @@ class NormFit:
         terms = terms[..., channels] ** 2 / (lengths + 1e-30) * (lengths > 0)
         heads = "h" if self.per_head else ""
         normal = np.einsum(f"thpa,thpb->{heads}pab", terms, terms)
-        sums = np.einsum(f"thpa->{heads}pa", terms)[..., None]
-        factors = np.clip(np.linalg.pinv(normal, hermitian=True) @ sums, 1e-12, 1e12)[..., 0]
+        inverse = np.linalg.pinv(normal, hermitian=True)
+        factors = (inverse @ np.einsum(f"thpa->{heads}pa", terms)[..., None])[..., 0].clip(1e-12)
         errors = ((terms * factors).sum(axis=-1) - 1)[lengths[..., 0] > 0]
-        weights = np.empty((*factors.shape[:-2], x.shape[2]))
-        weights[..., channels] = factors ** (-0.5 if self.after else 0.5)
         rows = len(x) * (1 if self.per_head else x.shape[1])
         if rows < _MIN_ROWS or not len(errors):
             return self
-        return replace(self, weights=weights, misfit=np.sqrt((errors**2).mean() / (1 - 2 / rows)))
+        misfit = np.sqrt((errors**2).mean() / (1 - 2 / rows))
+        sigmas = misfit * np.sqrt(np.einsum("...aa->...a", inverse)) / (2 * factors)
+        known = ((sigmas > 0) & (sigmas < _MAX_WEIGHT_SIGMA)).all(axis=-1, keepdims=True)
+        weights = np.empty((*factors.shape[:-2], x.shape[2]))
+        weights[..., channels] = known * factors ** (-0.5 if self.after else 0.5)
+        return replace(self, weights=weights, misfit=misfit)
 
 
 def find_norm(sample: Sample) -> tuple[NormFit, str] | None:
@@ -74,14 +80,11 @@ def find_norm(sample: Sample) -> tuple[NormFit, str] | None:
     for rough, window in product(map(NormFit, _KINDS[:2]), usual_windows(sample.head_dim)):
         x = rough.normalised(sample.before[_TRIAL_ROWS])
         trials[rough.fitted(x, y, window).misfit] = window
-    window = trials[min(trials)]
-    fits = []
+    window, fits = trials[min(trials)], []
     for kind, eps in [(None, 0.0), *product(_KINDS, _EPSILONS)]:
         x = NormFit(kind, eps).normalised(sample.before[_TRIAL_ROWS[0]])[_TRIAL_ROWS]
-        fits += [
-            NormFit(kind, eps, *flags).fitted(x, y, window)
-            for flags in product((False, True), repeat=2)
-        ]
+        for after_rotation, per_head in product((False, True), repeat=2):
+            fits.append(NormFit(kind, eps, after_rotation, per_head).fitted(x, y, window))
     # The simplest of those that are about as good as the best. The first four have no norm at all.
     least = min(fit.misfit for fit in fits)
     close = [fit for fit in fits if fit.misfit < _CLEARLY_WORSE * least + TINY]
@@ -93,15 +96,22 @@ def find_norm(sample: Sample) -> tuple[NormFit, str] | None:
     # Lengths hide a weight's sign, and a faint channel's weight. Position 0 shows both.
     direct = sample.after[0] / np.where(x[0] == 0, np.inf, x[0])
     direct = direct if best.per_head else np.median(direct, axis=0)
-    agrees = abs(direct / best.weights - 1) < _MAX_MISFIT
-    if agrees.mean() > _MIN_AGREEING:
+    agrees = abs(direct - best.weights) < _MAX_MISFIT * best.weights
+    if agrees.sum() > _MIN_AGREEING * np.count_nonzero(best.weights):
         best = replace(best, weights=np.where(agrees | (direct == 0), best.weights, direct))
-    order = {True: "after", False: "before"}[best.after]
-    if any(fit.after != best.after for fit in close):
-        order = "before or after"  # which is the same, if a pair's two weights are equal
+    # Elsewhere a negative weight mirrors its pair, and nothing tells which channel has it.
+    before, after = best.undo(sample.before, sample.after)
+    x, y = as_complex(replace(sample, before=before, after=after), window)
+    turned, mirrored = (abs((z * y).sum(axis=1)).sum(axis=0) for z in (x.conj(), x))
+    weights = np.atleast_2d(best.weights)
+    weights[:, window.output_channels()[:, mirrored > (1 + _MAX_MISFIT) * turned]] = 0
+    # Both orders fit if a pair's two weights are equal.
+    order = " or ".join(("before", "after")[x] for x in sorted({fit.after for fit in close}))
     kinds = " or ".join(dict.fromkeys(str(fit.kind) for fit in close))
-    low, high = np.min(best.weights), np.max(best.weights)
-    return best, (
-        f"Between the tensors lies {kinds}, {order} the rotation, with weights from "
-        f"{low:.2f} to {high:.2f}. That is right for a model with a q/k norm."
-    )
+    if not len(known := weights[weights != 0]):
+        return None
+    said = f"Between the tensors lies {kinds}, {order} the rotation, with weights from"
+    said += f" {known.min():.2f} to {known.max():.2f}. That is right for a model with a q/k norm."
+    unknown = format_ranges(np.flatnonzero(~weights.all(axis=0)))
+    said += f" Channels {unknown} don't show their weights, and were not checked." * bool(unknown)
+    return replace(best, weights=weights), said

@@ -82,11 +82,11 @@ class RegularSearch:
             guessed = self._best({start: fit_formula(kind, *slopes[start]) for start in starts})
             if fit := (guessed if len(starts) == 1 else None) or self.formula(kind) or guessed:
                 fits.append(fit)
-        if len(fits) == 2:
-            either = tuple(dict.fromkeys(fits[0].starts + fits[1].starts))
-            alternative = fits[1].frequencies if fits[0].starts[0] == fits[1].starts[0] else None
-            return replace(fits[0], starts=either, alternative=alternative)
-        return fits[0] if fits else None
+        if len(fits) < 2:
+            return fits[0] if fits else None
+        either = tuple(dict.fromkeys(fits[0].starts + fits[1].starts))
+        alternative = fits[1].frequencies if fits[0].starts[0] == fits[1].starts[0] else None
+        return replace(fits[0], starts=either, alternative=alternative)
 
     def listed(self) -> Fit | None:
         """A frequency of its own for each pair. Any two tokens would fit that, so it needs more."""

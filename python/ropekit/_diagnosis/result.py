@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 import numpy as np
@@ -59,12 +59,16 @@ class Diagnosis(Settings):
     first_wrong_token: int | None = None
 
     def to_json(self) -> dict[str, Any]:
-        data = asdict(replace(self, error_map=None))
-        del data["error_map"], data["first_wrong_token"]
-        return data
+        private = "error_map", "first_wrong_token"
+        return {key: value for key, value in asdict(self).items() if key not in private}
 
     def note(self, kind: str, message: str) -> None:
         self.findings.append(Finding(kind, message))
+
+    def note_non_finite(self, rows: int) -> None:
+        if rows and not self.has("not_finite"):
+            self.explained = False
+            self.note("not_finite", f"NaN or infinity in at least {rows} rows.")
 
     def has(self, kind: str) -> bool:
         return any(finding.kind == kind for finding in self.findings)
@@ -107,10 +111,6 @@ def scaling_of(keywords: Mapping[str, Any]) -> dict[str, Any]:
     return dict(keywords.get("scaling", plain))
 
 
-def window_of(rope: ropekit.Rope, head_dim: int) -> Window:
-    return Window.of(rope._keywords, head_dim)
-
-
 def amplitude_of(rope: ropekit.Rope, seq_len: int) -> float:
     zero = np.zeros((1, 1) if rope.axes else 1, np.int64)
     return float(rope.tables(zero, dtype="float64", seq_len=seq_len)[0][0, 0])
@@ -124,7 +124,7 @@ def settings_of(rope: ropekit.Rope, head_dim: int, seq_len: int) -> Diagnosis:
         theta = float(f"{frequencies[1] ** -len(frequencies):.9g}")
         scaling = {"rope_type": "default"}
     return Diagnosis(
-        **window_of(rope, head_dim).keywords(),
+        **Window.of(rope._keywords, head_dim).keywords(),
         theta=theta,
         scaling=scaling,
         amplitude=amplitude_of(rope, seq_len),
@@ -140,7 +140,8 @@ def differences(found: Diagnosis, expected: Diagnosis) -> list[Difference]:
     compared = [x for x in SETTINGS if x != "pairing" or not found.has("permuted")]
     result = [Difference(x, getattr(found, x), getattr(expected, x)) for x in compared]
     result = [x for x in result if _differ(x.found, x.expected, _TOLERANCE)]
-    if found.axes and expected.axes and any(map(found.has, _AXIS_MISTAKES)):
+    axes = zip(found.axes or (), expected.axes or (), strict=False)
+    if any(map(found.has, _AXIS_MISTAKES)) and any(None not in x and x[0] != x[1] for x in axes):
         result.append(Difference("axes", found.axes, expected.axes))
     elif found.axes and expected.frequencies and not expected.axes:
         result.append(Difference("axes", found.axes, "one position per token"))

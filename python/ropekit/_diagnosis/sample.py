@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import mmap
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -48,7 +48,7 @@ class Sample:
     heads: Array
     relative_positions: Array  # less the start: [tokens], or [tokens, axes]
     non_finite_rows: int
-    lenient: bool = False  # whether to allow for more noise than the lengths show
+    lenient: bool = False
 
     @property
     def head_dim(self) -> int:
@@ -67,8 +67,9 @@ class Sample:
 
     def part(self, tokens: Any, heads: Any) -> Sample:
         before, after = (x[tokens][:, heads] for x in (self.before, self.after))
-        indices = self.tokens[tokens], self.heads[heads], self.relative_positions[tokens]
-        return Sample(before, after, self.stored, self.sequence, *indices, self.non_finite_rows)
+        rows = replace(self, before=before, after=after, heads=self.heads[heads])
+        positions = self.relative_positions[tokens]
+        return replace(rows, tokens=self.tokens[tokens], relative_positions=positions)
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,7 @@ class Tensors:
     # Undoes what else lies between the tensors, such as a norm, so that only a rotation is left.
     undo: Callable[[Array, Array], tuple[Array, Array]] | None = None
     first_sampled: int = 0  # a token
+    lenient: bool = False  # whether to allow for more noise than the pairs' lengths show
 
     @classmethod
     def of(cls, before: Array, after: Array, positions: Array | None) -> Tensors:
@@ -115,7 +117,7 @@ class Tensors:
         rotated[0] |= len(rotated) < _FEW_TOKENS  # it may be at position 0, and can't be spared
         sample = wide.part(slice(None), heads)
         sample.before[~rotated[:, heads]] = sample.after[~rotated[:, heads]] = 0
-        return sample
+        return replace(sample, lenient=self.lenient)
 
     def chunks(self, dtype: Any = np.float64) -> Iterator[Sample]:
         sequences, tokens, heads, channels = self.before.shape

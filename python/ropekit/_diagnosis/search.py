@@ -11,8 +11,8 @@ import numpy as np
 import ropekit
 from ropekit._diagnosis.angles import faulty_window, measure
 from ropekit._diagnosis.answer import answer
-from ropekit._diagnosis.candidates import fits
-from ropekit._diagnosis.findings import no_rotation, partial_answer
+from ropekit._diagnosis.candidates import Candidates
+from ropekit._diagnosis.findings import APPLIED_TWICE, no_rotation, partial_answer
 from ropekit._diagnosis.noise import fp8_format
 from ropekit._diagnosis.norms import find_norm
 from ropekit._diagnosis.numbers import TINY, Array, format_ranges
@@ -21,7 +21,6 @@ from ropekit._diagnosis.sample import LEADING_TOKENS, MAX_HEADS, Sample, Tensors
 from ropekit._diagnosis.window_bounds import narrowest_windows
 from ropekit._diagnosis.windows import likely_windows
 
-_MAX_NOISE = 0.15  # of a typical pair's length
 _CONTEXT_TOKENS = 16  # that a sample takes in, before the token of interest
 _DOUBLE_TOLERANCE = 0.02
 
@@ -91,7 +90,7 @@ def _variants(tensors: Tensors) -> Iterator[tuple[Tensors, Finding | None]]:
     for order, name in ((to_adjacent, "interleaved"), (to_adjacent.argsort(), "half")):
         yield replace(tensors, undo=partial(_permuted, order)), Finding("permuted", name)
     if heads <= MAX_HEADS and (found := find_norm(tensors.wide_sample())):
-        yield replace(tensors, undo=found[0].undo), Finding("norm", found[1])
+        yield replace(tensors, undo=found[0].undo, lenient=True), Finding("norm", found[1])
 
 
 def _permuted(order: Array, before: Array, after: Array) -> tuple[Array, Array]:
@@ -148,7 +147,7 @@ def _if_applied_twice(tensors: Tensors, model: ropekit.Rope | None, result: Diag
         return result
     doubled.first_position = doubled.first_position and doubled.first_position // 2
     doubled.findings = [f for f in doubled.findings if f.kind != "shifted_positions"]
-    doubled.note("applied_twice", "The rotation was applied twice, or every position is doubled.")
+    doubled.note("applied_twice", APPLIED_TWICE)
     return doubled
 
 
@@ -160,19 +159,16 @@ def _diagnose_variant(tensors: Tensors, model: ropekit.Rope | None) -> Diagnosis
     sample = tensors.sample()
     result = _explain(tensors, sample, model)
     # Underrated noise rejects the right formula, which leaves no fit, or a frequency for each pair.
-    is_close = result.pairing or result.first_wrong_token in (0, 1)
+    is_close = (result.pairing or result.first_wrong_token in (0, 1)) and not sample.lenient
     if is_close and (not result.explained or result.has("per_pair_frequencies")):
         second = _explain(tensors, replace(sample, lenient=True), model)
         result = second if second.explained else result
-    later = _sampled_from(tensors, result.first_wrong_token or 0)
-    if later is not tensors:
-        # The sample may have missed a part, such as one image in a long text.
+    # The sample may have missed a part, such as one image in a long text.
+    if (later := _sampled_from(tensors, result.first_wrong_token or 0)) is not tensors:
         second = _explain(later, later.sample(), model)
         result = second if second.explained else result
     result.precision = sample.precision
-    if sample.non_finite_rows and not result.has("not_finite"):
-        result.explained = False
-        result.note("not_finite", f"NaN or infinity in at least {sample.non_finite_rows} rows.")
+    result.note_non_finite(sample.non_finite_rows)
     cleared = np.flatnonzero(sample.before.any(axis=(0, 1)) & ~sample.after.any(axis=(0, 1)))
     if len(cleared) and not result.explained:
         result.note("zeros", f"Channels {format_ranges(cleared)} became zero. Never written?")
@@ -183,16 +179,14 @@ def _explain(tensors: Tensors, sample: Sample, model: ropekit.Rope | None) -> Di
     fallback = Diagnosis()
     windows = (window for find in (likely_windows, faulty_window) for window in find(sample))
     for window in windows if sample.before.any() else ():
-        widest = measure(sample, window)
-        if widest.length_error > _MAX_NOISE or not widest.heads_agree:
+        if not (widest := measure(sample, window)).is_rotation:
             continue
         options = [widest if w == window else measure(sample, w) for w in narrowest_windows(widest)]
-        options = [x for x in options if x.heads_agree]
         options = [x for x in options if not x.amplitude_outliers(x.amplitude()).any()]
-        if not options:
+        if not (options := [x for x in options if x.is_rotation]):
             continue
         # Only the first fit is confirmed. The angles fit, so others would fail on the same values.
-        if fit := next(filter(None, fits(tensors, widest, options, model)), None):
+        if fit := next(filter(None, Candidates(tensors, widest, options, model)), None):
             if (result := answer(tensors, fit, model)).explained:
                 return result
             fallback = fallback if fallback.findings else result

@@ -22,7 +22,7 @@ _FAINT_ANGLE_SIGMA = 0.1
 _MIN_SIGN_AGREEMENT = 0.98
 _MIN_CHANGED_SHARE = 0.2  # of a pair's values, for its rotation to be plain without a formula
 _FREQUENCY_MARGIN = 0.7  # a true frequency is at least this share of the fitted one
-_EXCLUDED_COST = 5**2
+_EXCLUDED_COST = 5**2  # a window that fits this much worse than the best is ruled out
 _ROUND_THETA_SIGMA = 1e-3  # a theta that is known this well is unlikely to be round by chance
 _MAX_THETA = {"interleaved": 1e10, "half": 1e8}  # a bound on what is worth ruling out
 
@@ -111,8 +111,6 @@ def _is_usual(window: Window, head_dim: int) -> bool:
 
 def likeliest_window(windows: list[Window], fit: Fit) -> Window | None:
     """The only window that a model would have, if the others are all odd sizes or odd thetas."""
-    if len(windows) == 1:
-        return windows[0]
     head_dim = fit.measured.sample.head_dim
     usual = [window for window in windows if _is_usual(window, head_dim)]
     if len(usual) == 1 and usual[0].end == head_dim and usual[0].width % 8 == 0:

@@ -173,13 +173,9 @@ def _with_later_starts(window: Window, gains: Array) -> list[Window]:
     """Pairs that hardly rotate gain nothing, so the best sum may start too early."""
     firsts, seconds = window.output_channels()
     own, block = gains[firsts, seconds], window.block_width
-    starts = (int(firsts[(own >= share * own.max()).argmax()]) for share in _CLEAR_GAINS)
-    return [
-        window.resized((len(gains) - start) // block * block).moved(start)
-        for start in dict.fromkeys([window.offset, *starts])
-        if start == window.offset
-        or ((start - window.offset) % block and start + block <= len(gains))
-    ]
+    starts = dict.fromkeys(int(firsts[(own >= x * own.max()).argmax()]) for x in _CLEAR_GAINS)
+    later = [x for x in starts if (x - window.offset) % block and x + block <= len(gains)]
+    return [window, *(window.resized((len(gains) - x) // block * block).moved(x) for x in later)]
 
 
 def _permuting_windows(before: Array, after: Array) -> list[Window]:
