@@ -135,11 +135,11 @@ class Tensors:
             tokens = tokens.start + np.arange(len(before))
         else:
             before, after = (np.stack([load(x[token], dtype) for token in tokens]) for x in views)
-        non_finite = ~(np.isfinite(before) & np.isfinite(after)).all(axis=2)
-        before[non_finite] = after[non_finite] = 0
+        invalid = ~(np.isfinite(before) & np.isfinite(after)).all(axis=2)
+        before[invalid] = after[invalid] = 0
         positions = tokens
         if self.positions is not None:
             positions = self.positions[sequence, tokens] - self.given_start
         stored, heads = (before, after), np.arange(0, self.before.shape[2], head_step)
         before, after = self.undo(*stored) if self.undo else stored
-        return Sample(before, after, stored, sequence, tokens, heads, positions, non_finite.sum())
+        return Sample(before, after, stored, sequence, tokens, heads, positions, int(invalid.sum()))
