@@ -58,11 +58,13 @@ class Forward {
       const uint64_t head_bytes = operand.window_width * sizeof(T);
       token_bytes += operand.heads * head_bytes;
       // A long token prefetches within itself if it is visited in order, since the next one is too
-      // far ahead.
+      // far ahead. After a gap, as in packed QKV, that would miss the next token's first heads.
+      const bool has_no_gaps = operand.in.inner == operand.heads * operand.in.head;
       const bool in_order = !prefers_columns<T>(problem_.uses(core::kReadsInterleaved),
                                                 problem_.window.block_pairs.divisor, operand.heads);
       const auto lead = static_cast<uint32_t>(core::ceil_div(kBytesAheadInToken, head_bytes + 1));
-      walks_[index] = {in_order && operand.heads >= 8 * lead ? lead : 0, streams(operand)};
+      walks_[index] = {in_order && has_no_gaps && operand.heads >= 8 * lead ? lead : 0,
+                       streams(operand)};
     }
     return static_cast<uint32_t>(core::ceil_div(kBytesAhead, token_bytes));
   }

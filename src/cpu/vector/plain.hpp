@@ -41,9 +41,12 @@ ROPEKIT_INLINE void rotate_rows(PairFormat format, const Span<Real>& first, cons
 template <bool kInterleaved, class T, class In, class Real>
 [[gnu::noinline]] void rotate_usual_rows(const Span<Real>& first, const Run<T, In>& run) {
   constexpr PairFormat kFormat{kInterleaved, kInterleaved, ROPEKIT_NO_DTYPE};
-  if constexpr (std::is_same_v<In, DenseRows<T>> && std::is_same_v<Real, float>) {
+  if constexpr (std::is_same_v<In, NormalizedRows<T>>) {
+    if (run.in.gains.step == 0 && run.rows >= kMinHeadsForColumns)
+      return Columns<kInterleaved, T, In>(first, run).rotate();
+  } else if constexpr (std::is_same_v<Real, float>) {
     if (run.rotation_step == 0 && prefers_columns<T>(kInterleaved, first.pairs, run.rows))
-      return Columns<kInterleaved, T>(first, run).rotate();
+      return Columns<kInterleaved, T, In>(first, run).rotate();
   }
   if (first.pairs % kLanes<Real> != 0) return rotate_rows(kFormat, first, run);
   for_rows(first, run, [&](const Span<Real>& span, auto in, auto out) ROPEKIT_INLINE_LAMBDA {

@@ -1,6 +1,8 @@
 // One head's channels, read and written a vector at a time.
 #pragma once
 
+#include <array>
+
 #include "core/problem.hpp"
 #include "cpu/vector/simd.hpp"
 
@@ -102,6 +104,35 @@ struct DenseRows {
   }
   // Returns the first row, and drops it.
   ROPEKIT_INLINE DenseRow<T> next() { return std::exchange(first, (*this)[1]); }
+};
+
+// Rows that give their RMS norm when they are read.
+template <class T>
+struct NormalizedRows {
+  using Real = device::Real<T>;
+  DenseRows<T> data;
+  DenseRows<Real> gains;
+  const Real* inverse_rms;
+  // Memory that later steps need: a line of each is prefetched with every row. Their copies would
+  // only wait for it, while these rows are bound by arithmetic.
+  std::array<DenseRows<T>, 3> for_later;
+
+  struct Row {
+    DenseRow<T> data;
+    DenseRow<Real> gains;
+    Real inverse_rms;
+
+    [[nodiscard]] ROPEKIT_INLINE Vector<Real> read(size_t channel, uint32_t count) const {
+      return device::normalize(data.read(channel, count), inverse_rms, gains.read(channel, count));
+    }
+    ROPEKIT_INLINE void prefetch(size_t channel, uint32_t count) const {
+      data.prefetch(channel, count);
+    }
+  };
+  ROPEKIT_INLINE Row next() {
+    for (DenseRows<T>& lines : for_later) lines.next().prefetch(0, 1);
+    return {data.next(), gains.next(), *inverse_rms++};
+  }
 };
 
 // The heads of one token, or a tile's tokens in one head.

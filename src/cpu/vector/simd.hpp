@@ -41,6 +41,15 @@ using Words = Vector<uint32_t>;
 // One vector's worth of 16-bit values, before widening.
 using Halves = VectorOf<uint16_t, kLanes<float>>::type;
 
+// Keeps the compiler from loading a vector again for each of its uses, or merging its store
+// with the instruction that made it.
+template <class V>
+ROPEKIT_INLINE void keep_in_register([[maybe_unused]] V& values) {
+#if defined(__AVX2__)
+  asm("" : "+v"(values));
+#endif
+}
+
 template <class T>
 ROPEKIT_INLINE Floats widen_halves(Halves halves) {
   constexpr bool kBrain = std::is_same_v<T, device::BFloat16>;
@@ -227,14 +236,6 @@ ROPEKIT_INLINE void finish_streaming() {
 #endif
 }
 
-// Keeps the compiler from loading a vector again for each of its uses.
-template <class V>
-ROPEKIT_INLINE void keep_in_register([[maybe_unused]] V& values) {
-#if defined(__AVX2__)
-  asm("" : "+v"(values));
-#endif
-}
-
 // Asks for the lines of `bytes` bytes that lie `distance` from `base`, which need not be mapped.
 ROPEKIT_INLINE void prefetch_bytes(const void* base, int64_t distance, size_t bytes) {
   for (size_t line = 0; line < bytes; line += kLineBytes) {
@@ -257,7 +258,9 @@ ROPEKIT_INLINE Vector<device::Real<T>> load(const T* from, uint32_t count) {
 template <class T>
 ROPEKIT_INLINE void store(T* to, uint32_t count, Vector<device::Real<T>> values) {
   if constexpr (sizeof(T) == 2) {
-    store_bytes(to, count * sizeof(T), narrow_to_halves<T>(values));
+    Halves halves = narrow_to_halves<T>(values);
+    keep_in_register(halves);  // AMD's CPUs are slow to convert straight to memory
+    store_bytes(to, count * sizeof(T), halves);
   } else {
     store_bytes(to, count * sizeof(T), values);
   }
@@ -265,6 +268,37 @@ ROPEKIT_INLINE void store(T* to, uint32_t count, Vector<device::Real<T>> values)
 
 template <class V>
 inline constexpr auto kEachLane = std::make_index_sequence<sizeof(V) / sizeof(V{}[0])>{};
+
+// One vector of the elements at two places, half from each.
+template <class T, size_t... kLane>
+ROPEKIT_INLINE Floats load_split(const T* low, const T* high, std::index_sequence<kLane...>) {
+  using Part = typename VectorOf<std::conditional_t<sizeof(T) == 2, uint16_t, float>,
+                                 kLanes<float> / 2>::type;
+  Part first;
+  Part second;
+  std::memcpy(&first, low, sizeof first);
+  std::memcpy(&second, high, sizeof second);
+  const Stored<T> raw = __builtin_shufflevector(first, second, kLane...);
+  if constexpr (sizeof(T) == 2) {
+    return widen_halves<T>(raw);
+  } else {
+    return raw;
+  }
+}
+
+template <class T, size_t... kLane>
+ROPEKIT_INLINE void store_split(T* low, T* high, Floats values, std::index_sequence<kLane...>) {
+  Stored<T> raw;
+  if constexpr (sizeof(T) == 2) {
+    raw = narrow_to_halves<T>(values);
+  } else {
+    raw = values;
+  }
+  const auto first = __builtin_shufflevector(raw, raw, kLane...);
+  const auto second = __builtin_shufflevector(raw, raw, (sizeof...(kLane) + kLane)...);
+  std::memcpy(low, &first, sizeof first);
+  std::memcpy(high, &second, sizeof second);
+}
 
 // From (x0 y0 x1 y1 ...) across both vectors to (x0 x1 ...) and (y0 y1 ...).
 template <class V, size_t... kLane>
@@ -296,6 +330,18 @@ ROPEKIT_INLINE void zip(V& a, V& b, std::index_sequence<kLane...>) {
 template <class V, size_t... kLane>
 ROPEKIT_INLINE V swap_neighbours(V values, std::index_sequence<kLane...>) {
   return __builtin_shufflevector(values, values, (kLane ^ 1)...);
+}
+
+template <class V, size_t... kLane>
+ROPEKIT_INLINE V swap_halves(V values, std::index_sequence<kLane...>) {
+  return __builtin_shufflevector(values, values, (kLane ^ sizeof...(kLane) / 2)...);
+}
+
+// The upper half of `a`, and then that of `b`.
+template <class V, size_t... kLane>
+ROPEKIT_INLINE V upper_halves(V a, V b, std::index_sequence<kLane...>) {
+  constexpr size_t kHalf = sizeof...(kLane) / 2;
+  return __builtin_shufflevector(a, b, (kLane + kHalf + kLane / kHalf * kHalf)...);
 }
 
 // (a0 a2 ... b1 b3 ...)

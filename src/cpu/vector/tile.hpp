@@ -1,6 +1,8 @@
 // A few consecutive tokens, with their rotations.
 #pragma once
 
+#include <new>
+
 #include "cpu/vector/rotate.hpp"
 
 namespace ropekit::cpu::ROPEKIT_ISA {
@@ -21,13 +23,15 @@ class Tile {
   // Takes as many tokens of [begin, end) as it can, and returns how many.
   [[gnu::noinline]] uint32_t take(uint32_t begin, uint32_t end) {
     const uint32_t most = core::min(capacity_, end - begin);
-    for (uint32_t i = 0; i < most; ++i) {
+    // In place, since a copy would wait for the stores of its fields.
+    new (&first_) core::TokenInfo(locate(job_.problem.tokens.at(begin)));
+    const bool fills = fits() && first_.action == core::TokenAction::rotate;
+    const Range pairs{0, job_.problem.window.pairs};
+    if (fills) buffer_.fill(job_, first_, 0, pairs, 0);
+    for (uint32_t i = 1; i < most; ++i) {
       const core::TokenInfo info = locate(job_.problem.tokens.at(begin + i));
-      if (i == 0) first_ = info;
       if (info.action != first_.action || info.token.outer != first_.token.outer) return i;
-      if (fits() && info.action == core::TokenAction::rotate) {
-        buffer_.fill(job_, info, 0, {0, job_.problem.window.pairs}, i * stride_);
-      }
+      if (fills) buffer_.fill(job_, info, 0, pairs, i * stride_);
     }
     return most;
   }
