@@ -86,7 +86,7 @@ test-long: build-release
 test-torch: set-up-torch-$(TORCH)
 	$(call build,release,$(cuda) $(extension),_core)
 	PYTHONPATH="$(CURDIR)/python" build/torch-$(TORCH)/bin/python -m pytest $(pytest_flags) \
-	  tests/python/test_torch_*.py $(patsubst %,tests/python/test_%.py,arrays norm refusals store stored_forms)
+	  tests/python/test_torch_*.py $(patsubst %,tests/python/test_%.py,arrays compat_gradients norm refusals store stored_forms)
 
 # LLVM's OpenMP tells ThreadSanitizer about its barriers, but is not itself instrumented.
 test-sanitized: build-sanitized

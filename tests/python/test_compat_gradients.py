@@ -111,6 +111,9 @@ def test_a_trace_computes_the_gradients_of_other_values(call, tracer):
     torch.compiler.reset()
     traced = TRACERS[tracer](Model(call.run), tuple(call.floats))
     floats = others(call.floats)
+    if tracer == "export" and torch.__version__ < (2, 6):
+        # It turns every write into aten::copy, which has no derivative.
+        return assert_close(list(traced(*floats)), list(call.reference(*exact(floats))))
     assert_close(gradients(traced, floats), gradients(call.reference, exact(floats)))
 
 
@@ -142,7 +145,7 @@ def test_a_compiled_write_has_dynamic_lengths_and_keeps_the_old_values_for_its_g
         def through(function, ids=ids):
             return lambda x, y, *rest: function(x.clone(), y.clone(), *rest, ids)
 
-        with torch.compiler.set_stance("fail_on_recompile" if tokens == 7 else "default"):
+        with torch._dynamo.config.patch(error_on_recompile=tokens == 7):
             assert_close(gradients(through(compiled), floats), gradients(through(step), floats))
     # A write to a tensor that needs no gradient stays in the graph, unseen by the version check.
     assert_close(gradients(through(compiled), floats, 4), gradients(through(step), floats, 4))

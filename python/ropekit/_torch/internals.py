@@ -91,8 +91,12 @@ def is_writable_view(view: Tensor) -> bool:
     return _creation_meta is None or bool(_creation_meta(view).name == "DEFAULT")
 
 
+_traces_transforms_active = torch.__version__ >= (2, 5)  # type: ignore[operator]
+
+
 def may_have_tangents() -> bool:
-    return bool(dual_level() >= 0 or transforms_active())
+    can_ask = _traces_transforms_active or not torch.compiler.is_dynamo_compiling()
+    return bool(dual_level() >= 0 or (can_ask and transforms_active()))
 
 
 def is_legacy_batched(tensor: Tensor) -> bool:
