@@ -236,8 +236,6 @@ def _gpu_cases() -> Iterator[Case]:
             yield case("models", f"{name}-decode", fields["sequences"], **model)
         if name in _COMPILED_MODELS:
             yield case("models-compiled", f"{name}-compiled", tokens, **model, compiled=True)
-        # At a batch of 1, stock Flux's backward pass has failed inside cuBLAS.
-        model.setdefault("sequences", 2 if name == "flux" else 1)
         yield case("models", f"{name}-training", tokens, **model, mode="training", peak_memory=True)
 
     for adapter in _ADAPTERS:

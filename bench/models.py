@@ -5,8 +5,8 @@
 import copy
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any
 from unittest import mock
@@ -28,6 +28,20 @@ class Model:
     inputs: dict[str, Any]
     library: str
     cache: Any = None  # the context of a decode step
+    rotation: Callable[..., Any] | None = None  # takes the place of the function in its file
+    handle: Any = None  # of ropekit's patch
+
+    def twin(self) -> "Model":
+        """Another model with the very same weights."""
+        tensors = (*self.module.parameters(), *self.module.buffers())
+        return replace(self, module=copy.deepcopy(self.module, {id(x): x for x in tensors}))
+
+    def running(self) -> Any:
+        """A context manager for its steps."""
+        if self.rotation is None:
+            return nullcontext()
+        file = sys.modules[type(self.attentions[0]).__module__]
+        return mock.patch.object(file, "apply_rotary_pos_emb", self.rotation)
 
     def arguments(self) -> dict[str, Any]:
         """A step grows only a shallow copy of the cache, so that every step is the same."""
@@ -119,16 +133,6 @@ def _wan(case: Case) -> Model:
     return Model(module, inputs, "diffusers")
 
 
-def _swap(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
-    stack.callback(setattr, owner, name, getattr(owner, name))
-    setattr(owner, name, value)
-
-
-def _swap_rotation(stack: ExitStack, model: Model, rotation: Callable[..., Any]) -> None:
-    file = sys.modules[type(model.attentions[0]).__module__]
-    stack.enter_context(mock.patch.object(file, "apply_rotary_pos_emb", rotation))
-
-
 def _unrotated(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     return q, k
 
@@ -143,17 +147,17 @@ class _WithoutTables:
         return self.processor(attention, x, text, mask, None)
 
 
-def _floor(stack: ExitStack, model: Model) -> None:
+def _floor(model: Model) -> Model:
     for attention, name in model.norms():
-        _swap(stack, attention, name, torch.nn.Identity())
+        setattr(attention, name, torch.nn.Identity())
     if model.library == "transformers":
-        _swap_rotation(stack, model, _unrotated)
-    else:
-        for attention in model.attentions:
-            _swap(stack, attention, "processor", _WithoutTables(attention.processor))
+        return replace(model, rotation=_unrotated)
+    for attention in model.attentions:
+        attention.processor = _WithoutTables(attention.processor)
+    return model
 
 
-def _liger(stack: ExitStack, model: Model) -> None:
+def _liger(model: Model) -> Model:
     require(model.library == "transformers", "no rotation for this model")
     require(next(model.module.parameters()).is_cuda, "GPUs only")
     from liger_kernel.transformers import rms_norm, rope
@@ -165,31 +169,19 @@ def _liger(stack: ExitStack, model: Model) -> None:
         cls = rms_norm.LigerRMSNormForGemma3 if is_gemma else rms_norm.LigerRMSNorm
         norm = cls(len(own.weight), eps)
         norm.weight = own.weight
-        _swap(stack, attention, name, norm)
-    _swap_rotation(stack, model, rope.liger_rotary_pos_emb)
+        setattr(attention, name, norm)
+    return replace(model, rotation=rope.liger_rotary_pos_emb)
 
 
-def _patched(stack: ExitStack, model: Model) -> None:
+def _patched(model: Model) -> Model:
     patch = import_module(f"ropekit.integrations.{model.library}").patch
-    handle = stack.enter_context(patch(model.module))
-
-    def check(error: Any, *_: object) -> None:
-        if error is None and any(report.fell_back for report in handle.report.values()):
-            raise RuntimeError(handle.summary())
-
-    stack.push(check)
+    return replace(model, handle=patch(model.module))
 
 
-CHANGES: dict[str, Callable[[ExitStack, Model], None]] = {
-    "stock": lambda stack, model: None,
+# Each may change the model that it is given.
+CHANGES: dict[str, Callable[[Model], Model]] = {
+    "stock": lambda model: model,
     "patched": _patched,
     "liger": _liger,
     "floor": _floor,
 }
-
-
-@contextmanager
-def changed(model: Model, name: str) -> Iterator[None]:
-    with ExitStack() as stack:
-        CHANGES[name](stack, model)
-        yield

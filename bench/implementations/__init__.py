@@ -53,7 +53,7 @@ IMPLEMENTATIONS = {
     "onnxruntime": Implementation("onnxruntime", "onnxruntime", devices=("cpu",)),
     "ggml": Implementation("ggml", "ggml-python", devices=("cpu",)),
     "model": Implementation(
-        "model", "transformers", ("model",), is_peer=False, cores_per_process=4
+        "model", "transformers", ("model",), is_peer=False, cores_per_process=2
     ),
     "diagnosis": Implementation("diagnosis", "ropekit", ("diagnose",), is_peer=False),
 }

@@ -61,7 +61,8 @@ def test_a_whole_model_runs_stock_patched_and_at_the_floor(name, device, monkeyp
     pytest.importorskip("diffusers" if name.startswith(("flux", "wan")) else "transformers")
     from bench.implementations import model
 
-    monkeypatch.setattr(model, "_TURN_S", 1e-3)
+    for constant, value in {"_TURN_S": 1e-3, "_MIN_ROUNDS": 2, "_MIN_TOTAL_S": 0}.items():
+        monkeypatch.setattr(model, constant, value)
     case = GPU_CASES[name].cut()
     trials = [model.VARIANTS[f"model/{each}"] for each in ("stock", "patched", "floor")]
     assert all(trial.error(case, device) <= reference.tolerance(case) for trial in trials)
