@@ -4,6 +4,8 @@
 #include "bindings/arrays.hpp"
 #include "bindings/calls.hpp"
 #include "bindings/compat.hpp"
+#include "bindings/patch_steps.hpp"
+#include "bindings/plan_cache.hpp"
 #include "bindings/rope_object.hpp"
 #include "bindings/routes.hpp"
 #include "core/error.hpp"
@@ -79,4 +81,6 @@ NB_MODULE(_core, module) {
   ropekit::python::bind_routes(module);
   ropekit::python::bind_calls(module);
   ropekit::python::bind_compat(module);
+  ropekit::python::bind_plan_cache(module);
+  ropekit::python::bind_patch_steps(module);
 }

@@ -91,17 +91,6 @@ nb::object rotate_linear(const Record& record, const CheckedViews& views) {
       record.get<"q">(), record.get<"k">(), adjoint.tuple(), results);
 }
 
-nb::object dispatch(const Record& record) {
-  CheckedViews views;
-  switch (route_of(record.given(), true, views)) {
-    case kDirect: return rotate(record, views);
-    case kAutograd:
-      if (is_linear(record, views)) return rotate_linear(record, views);
-      return imported<"ropekit._torch.autograd", "rotate">()(record.tuple());
-    default: return imported<"ropekit._torch.routes", "rotate_eagerly_by_ops">()(record.tuple());
-  }
-}
-
 bool is_array(nb::handle value) { return kind_of(value) != Kind::not_an_array; }
 
 // A Norm's or a Store's attributes have the names of the record's fields. None is "not given".
@@ -195,6 +184,17 @@ PyObject* fast_call(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
 }
 
 }  // namespace
+
+nb::object dispatch(const Record& record) {
+  CheckedViews views;
+  switch (route_of(record.given(), true, views)) {
+    case kDirect: return rotate(record, views);
+    case kAutograd:
+      if (is_linear(record, views)) return rotate_linear(record, views);
+      return imported<"ropekit._torch.autograd", "rotate">()(record.tuple());
+    default: return imported<"ropekit._torch.routes", "rotate_eagerly_by_ops">()(record.tuple());
+  }
+}
 
 void bind_routes(nb::module_& module) {
   module.attr("DIRECT") = static_cast<int>(kDirect);

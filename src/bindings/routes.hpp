@@ -4,7 +4,12 @@
 
 #include <nanobind/nanobind.h>
 
+#include "bindings/record.hpp"
+
 namespace ropekit::python {
+
+// Returns the pair of results.
+nanobind::object dispatch(const Record& record);
 
 void bind_routes(nanobind::module_& module);
 

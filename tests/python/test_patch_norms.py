@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import sys
 
 import pytest
@@ -275,6 +276,61 @@ def test_a_hook_sees_and_changes_the_norms_real_output():
     report = assert_unchanged(model, lambda: model.k_norm.register_forward_hook(hook))
     assert torch.equal(*seen)
     assert report.fell_back == {"k_norm": "it has hooks"}
+
+
+class Projects(Attention):
+    def __init__(self):
+        super().__init__()
+        self.q_proj, self.k_proj, self.v_proj = (nn.Linear(32, 32) for _ in "qkv")
+
+    def forward(self, q, k, cos, sin):
+        q = self.q_norm(self.q_proj(q)).transpose(1, 2)
+        k, v = self.k_norm(self.k_proj(k)).transpose(1, 2), self.v_proj(k)
+        return apply_rotary(q, cos, sin), apply_rotary(k, cos, sin), v
+
+
+class Overwrites(nn.Linear):
+    def forward(self, x):
+        self.kept[0].add_(1)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize(
+    ("writer", "mode"),
+    [
+        *itertools.product(["hook", "forward", "class", "child"], ["no_grad", "inference_mode"]),
+        ("hook", "compile"),
+        ("class", "compile"),
+    ],
+)
+def test_a_projection_may_overwrite_an_earlier_ones_output(writer, mode):
+    def build():
+        torch.manual_seed(0)
+        return Projects()
+
+    def overwrite(model):
+        kept, plain = [None, None], model.v_proj
+        model.q_proj.register_forward_hook(lambda _, args, output: kept.__setitem__(0, output))
+        if writer == "hook":
+            plain.register_forward_hook(lambda _, args, output: output + 0 * kept[0].add_(1))
+        elif writer == "forward":
+            plain.forward = lambda x: x + 0 * kept[0].add_(1)
+        else:
+            plain.__class__, plain.kept = Overwrites, kept
+            model.v_proj = plain if writer == "class" else nn.Sequential(plain)
+
+    stock, model, given = build(), build(), [x.detach() for x in inputs()]
+    handle = patch(model)
+    torch.compiler.reset()
+    run = torch.compile(model, backend="aot_eager", fullgraph=True) if mode == "compile" else model
+    with getattr(torch, mode.replace("compile", "no_grad"))():
+        for _ in range(2):
+            model(*given)
+        assert not handle.report[""].fell_back
+        overwrite(stock), overwrite(model)
+        for _ in range(2):
+            torch.testing.assert_close(run(*given), stock(*given))
+    assert mode == "compile" or "ran by themselves" in handle.report[""].fell_back["v_proj"]
 
 
 def setting(owner, name, value):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("diffusers")
@@ -102,7 +103,9 @@ def assert_fused_and_unchanged(model, run, stays=None):
 @pytest.fixture(params=[torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
 def dtype(request, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    return request.param
+    # With cuDNN's attention, PyTorch 2.11 gives stock Flux and Qwen-Image wrong gradients.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        yield request.param
 
 
 @pytest.mark.parametrize("model_type", sweep(QUICK_TYPES, TYPES.split()))

@@ -9,9 +9,10 @@ import torch
 
 transformers = pytest.importorskip("transformers")
 
-from small_models import own_code_run, small_model, tokens  # noqa: E402
+from small_models import functions_run, own_code_run, small_model, tokens  # noqa: E402
 from test_patch_transformers import compile_counting, gradients  # noqa: E402
 
+from ropekit.integrations._steps import HAVE_FAST_PATHS  # noqa: E402
 from ropekit.integrations.transformers import patch  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error:ropekit has no equivalent")
@@ -106,6 +107,18 @@ def test_generation_with_a_static_cache(device):
     with patch(model) as handle:
         assert torch.equal(model.generate(prompts, **options, disable_compile=True), expected)
     assert_all_fused(handle)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "gemma3_text", "olmo2", "llama"])
+@torch.no_grad()
+def test_a_repeated_step_takes_the_fast_paths(model_type, device):
+    model = small_model(model_type, device, torch.bfloat16)
+    patch(model)
+    first = model(tokens(device, length=1)).logits
+    with functions_run() as names:
+        again = model(tokens(device, length=1)).logits
+    assert torch.equal(again, first)
+    assert names.isdisjoint([*HAVE_FAST_PATHS, "normed", "viewed", "rotated", "launch_of"])
 
 
 @pytest.mark.parametrize("norm", [True, False])

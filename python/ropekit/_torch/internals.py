@@ -30,6 +30,7 @@ def _assume_yes() -> bool:
 
 
 transforms_active = _find("_C._are_functorch_transforms_active", _assume_yes)
+any_autocast_enabled = _find("_C._is_any_autocast_enabled", _assume_yes)
 _creation_meta = _find("_C._autograd._get_creation_meta")
 
 # Each says whether something is active that has to see every operation.

@@ -11,7 +11,7 @@ from ropekit.integrations._deferred import PROPERTIES
 
 # As for rotations, a name only says which modules are worth a probe.
 _NORM = re.compile(r"norm|rms|(^|_)ln(_|$)", re.IGNORECASE)
-_ATTENTION = re.compile(r"attention|attn|matmul|bmm|einsum")
+_PROJECTION = re.compile(r"proj|(^|_)to_|^w[qkv]$|^[qkv]$")
 _TORCH = ("torch", "F", "nn")
 _JOINS = ("cat", "concat", "concatenate")
 _PURE_IN_TORCH = {*_JOINS, "stack", "chunk", "split", "repeat_interleave", "sigmoid", "where"}
@@ -27,8 +27,13 @@ def is_norm(call: ast.AST) -> bool:
     return is_submodule(call) and bool(_NORM.search(call.func.attr))  # type: ignore[attr-defined]
 
 
-def is_submodule(call: Any) -> bool:
+def is_projection(call: Any) -> bool:
     """Whether it is a call such as ``self.k_proj(x)``."""
+    return is_submodule(call) and not is_norm(call) and bool(_PROJECTION.search(call.func.attr))
+
+
+def is_submodule(call: Any) -> bool:
+    """Whether it is a call such as ``self.name(x)``."""
     if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Attribute):
         return False
     if len(call.args) != 1 or call.keywords or isinstance(call.args[0], ast.Starred):
@@ -46,24 +51,6 @@ def is_join(call: Any) -> bool:
         return False
     is_starred = any(isinstance(each, ast.Starred) for each in (*parts.elts, *call.args))
     return not is_starred and all(keyword.arg == "dim" for keyword in call.keywords)
-
-
-def _is_continued(tree: ast.AST, statement: Any, rotation: ast.AST) -> bool:
-    targets = getattr(statement, "targets", [])
-    if any(isinstance(target, ast.Subscript) for target in targets):
-        return True
-    names = names_in(targets)
-    for node in ast.walk(tree):
-        if (is_norm(node) or is_join(node)) and node.end_lineno >= statement.lineno:  # type: ignore[attr-defined]
-            inside = list(ast.walk(node))
-            if rotation in inside or (node not in ast.walk(statement) and names & names_in([node])):
-                return True
-    return False
-
-
-def _is_attention(value: ast.expr) -> bool:
-    """Whether it is a call that makes a new tensor from q and k."""
-    return isinstance(value, ast.Call) and bool(_ATTENTION.search(ast.unparse(value.func)))
 
 
 def _joins_tokens(call: Any) -> bool:
@@ -136,25 +123,14 @@ class Flow:
         for targets, value in assignments:
             if any(map(is_rotation, ast.walk(value))):
                 self.carriers |= targets
-        self._aliases = set(self.carriers)
-        for _ in range(4):  # a longer chain only misses a fusion, or meets the check of versions
+        for _ in range(4):  # a longer chain only misses a fusion
             for targets, value in assignments:
                 sources = set(self._sources(value))
                 if targets & self.carriers:
                     self.carriers |= sources
                 elif sources & self.carriers and _joins_tokens(value):
                     self.carriers |= targets
-                if sources & (self._aliases | self.carriers) and not _is_attention(value):
-                    self._aliases |= targets
-        self._aliases |= self.carriers
         self._mark_all(tree)
-        self._continued = {
-            node
-            for statement in ast.walk(tree)
-            if isinstance(statement, (ast.Assign, ast.Return))
-            for node in ast.walk(statement)
-            if is_rotation(node) and _is_continued(tree, statement, node)
-        }
 
     def _sources(self, node: ast.AST) -> Iterator[str]:
         """The variables that a value may be a view, a norm or a rotation of."""
@@ -192,16 +168,10 @@ class Flow:
             return isinstance(call.func, ast.Name) and call.func.id in _PURE_BUILTINS
         if _is_in_torch(call):
             return call.func.attr in _PURE_IN_TORCH
-        if is_norm(call):  # if it is no known norm, everything is computed before it runs
+        # A norm or a projection is looked at when it is called, and may get all computed first.
+        if is_norm(call):
             return self.carries(call)
-        if is_submodule(call):  # a projection, which is not given q or k
-            is_projection = bool(re.search(r"proj|(^|_)to_|^w[qkv]$|^[qkv]$", call.func.attr))
-            return is_projection and self._aliases.isdisjoint(self._sources(call.args[0]))
-        return call.func.attr in _PURE_METHODS
-
-    def continues(self, rotation: ast.AST) -> bool:
-        """Whether a norm or a join may follow this call, and so share its kernel."""
-        return rotation in self._continued
+        return is_projection(call) or call.func.attr in _PURE_METHODS
 
     def carries(self, node: ast.AST) -> bool:
         """Whether an expression is, or may be, on the way to a rotation or just after one."""

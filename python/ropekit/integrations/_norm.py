@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_compiling
 from torch.fx.experimental import symbolic_shapes
 from torch.nn import Module, Parameter
-from torch.nn.modules import module as all_modules
 
 from ropekit._call import Call
 from ropekit._torch import routes
-from ropekit.integrations._reads import NoEquivalent, Reads, is_plain, origin_of
+from ropekit.integrations._modules import known_reads
+from ropekit.integrations._reads import NoEquivalent, Reads, is_plain
 from ropekit.integrations._recipe import head_size_of
 from ropekit.integrations._trial import (
     PLAIN,
@@ -31,7 +31,7 @@ from ropekit.integrations._trial import (
     token_count,
 )
 
-_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _ELEMENTS = 1 << 15
 _specialized = getattr(symbolic_shapes, "guard_scalar", float)
 
@@ -51,38 +51,22 @@ class Formula(NamedTuple):
 class Norm(NamedTuple):
     """One call of a norm."""
 
-    formula: Formula
-    weight: Tensor | None
-    bias: Tensor | None
     name: str
+    formula: Formula
+    is_per_head: bool  # its weight is [heads, head_size]
+    types: tuple[torch.dtype, ...]  # of its weight and its bias
 
 
-def norm_of(module: Any, name: str, x: Any, dtype: torch.dtype) -> Norm | str:
-    """What the module would do to ``x`` in this type, or else why it must do that itself."""
-    if not isinstance(module, Module):
-        return "it is no torch.nn.Module"
-    if has_hooks(module):
-        return "it has hooks"
-    cls = type(module)
-    layout = _layout_of(cls)
-    if isinstance(layout, str):
-        return layout
-    fields, methods = layout
-    for method in methods:
-        if method in module.__dict__:
-            by = "another function" if is_compiling() else origin_of(module.__dict__[method])
-            return f"its {method} was replaced by {by}"
-    if is_dynamo_compiling() and known_reads[cls].change() is not None:
-        return "something that it reads has changed"
-
+def norm_of(
+    reads: Reads, fields: dict[str, Any], name: str, x: Any, dtype: torch.dtype
+) -> Norm | str:
+    """What a module with these fields would do to ``x`` in this type, or why it must do that."""
     shape, device = x.shape, x.device
-    if len(shape) < 2 or dtype not in _TYPES or device.type not in ("cpu", "cuda"):
-        return "ropekit has no norm for its input's type, shape or device"
-    values: dict[str, Any] = {}
+    if len(shape) < 2 or device.type not in ("cpu", "cuda"):
+        return "ropekit has no norm for its input's shape or device"
     state: list[Any] = []
     rank = 1
-    for field in fields:
-        value = values[field] = getattr(module, field, None)
+    for field, value in fields.items():
         if isinstance(value, Tensor):
             if not is_ordinary(value) or value.device != device:
                 return f"its {field} is sharded, quantized or on another device"
@@ -94,17 +78,10 @@ def norm_of(module: Any, name: str, x: Any, dtype: torch.dtype) -> Norm | str:
             return f"it uses {field}, which is neither a tensor nor a constant"
     row = _constant(shape[-rank:])
     autocast = autocast_type(device.type == "cuda")
-    formula = _formula_of(cls, tuple(state), dtype, len(shape), row, device, autocast)
+    formula = _formula_of(reads.subject, tuple(state), dtype, len(shape), row, device, autocast)
     if isinstance(formula, str):
         return formula
-    weight = None if formula.weight is None else values[formula.weight]
-    if formula.round_weight:
-        formula, weight = _with_offset_added(formula, weight)
-    return Norm(formula, weight, None if formula.bias is None else values[formula.bias], name)
-
-
-def _with_offset_added(formula: Formula, weight: Any) -> tuple[Formula, Tensor]:
-    return formula._replace(weight_offset=0.0), weight + formula.weight_offset
+    return Norm(name, formula, rank == 2, tuple([kind for _, kind, _ in state if kind is not None]))
 
 
 def is_ordinary(tensor: Tensor) -> bool:
@@ -112,20 +89,6 @@ def is_ordinary(tensor: Tensor) -> bool:
     kind = type(tensor)
     return (
         kind is Tensor or kind is Parameter or kind.__name__ in ("FakeTensor", "FunctionalTensor")
-    )
-
-
-def has_hooks(module: Any) -> bool:
-    everywhere: Any = all_modules
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or everywhere._global_forward_hooks
-        or everywhere._global_forward_pre_hooks
-        or everywhere._global_backward_hooks
-        or everywhere._global_backward_pre_hooks
     )
 
 
@@ -140,19 +103,7 @@ def _constant(value: Any) -> Any:
     return _specialized(value) if isinstance(value, float) else value
 
 
-known_reads: dict[type, Reads] = {}
-
-
-# torch.compile runs these two while it traces, and keeps only the answers.
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _layout_of(cls: type) -> Any:
-    """The attributes and the methods that the class's `forward` uses."""
-    reads = known_reads.get(cls)
-    if reads is None or reads.change() is not None:
-        reads = known_reads[cls] = Reads(cls)
-    return reads.obstacle or (tuple(reads.fields), tuple(reads.methods))
-
-
+# torch.compile runs this while it traces, and keeps only the answer.
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _formula_of(cls: type, *form: Any) -> Any:
     try:
@@ -182,7 +133,7 @@ def _probe(
         tensors = {name: kind for name, kind, _ in state if kind is not None}
         if any(tuple(shape) != tuple(row) for _, kind, shape in state if kind is not None):
             raise NoEquivalent("its weights don't have the shape of its input's last dimensions")
-        if len(tensors) > 2 or len(row) > 2 or not set(tensors.values()) <= set(_TYPES):
+        if len(tensors) > 2 or len(row) > 2 or not set(tensors.values()) <= set(TYPES):
             raise NoEquivalent("it is no RMS norm or LayerNorm that ropekit has")
         settings = {name: value for name, kind, value in state if kind is None}
         tokens = token_count(list(reads.numbers)) | 1
@@ -273,8 +224,8 @@ class _Trial:
         size = head_size_of(self.row[0]) if is_flat else self.row[1]
         x = self.x.reshape(1, -1, self.row[0] // size if is_flat else self.row[0], size)
         weight: Tensor | None = self.tensors.get(formula.weight or "")
-        if formula.round_weight:
-            formula, weight = _with_offset_added(formula, weight)
+        if formula.round_weight and weight is not None:
+            formula, weight = formula._replace(weight_offset=0.0), weight + formula.weight_offset
         call = Call(
             x,
             layout="bshd",

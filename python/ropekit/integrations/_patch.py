@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from torch.nn import Module
 
 from ropekit.integrations._reads import origin_of
-from ropekit.integrations._report import ModuleReport, logs, report_of
+from ropekit.integrations._report import ModuleReport, log_of, report_of
 from ropekit.integrations._variant import (
     Variant,
     change_class,
@@ -64,11 +64,11 @@ class Patch:
         if cls is type(host):
             return host
         self._changes.append((module, host, type(host)))
-        logs.pop(original_class(cls), None)
+        log_of(original_class(cls)).clear()
         if host is not module:
             module.processor = _twin(host, cls)
             return module.processor
-        logs.pop(module, None)
+        log_of(module).clear()
         change_class(module, cls)
         return module
 

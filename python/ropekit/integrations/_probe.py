@@ -59,7 +59,7 @@ def recipes_for(
             if sharp.obstacle:
                 raise NoEquivalent(sharp.obstacle)
             trials = list(_trials(function, form, recipe.geometry, tokens, setting))
-            recipes += _best_rounding(recipe, trials)
+            recipes += _best_rounding(recipe._replace(moves_tables=setting.tables_on_cpu), trials)
             reason = "it rounds in a way that ropekit does not"
         if not recipes:
             raise NoEquivalent(reason)
@@ -197,7 +197,8 @@ def _trials(
             letters = geometry.data if is_data else geometry.table
             shape = [1 if one else sizes[letter] for letter, one in zip(letters, ones, strict=True)]
             values = _random([*shape, *row], dtype, is_data, generator)
-            tensors.append(values.to(setting.device).requires_grad_())
+            device = "cpu" if setting.tables_on_cpu and not is_data else setting.device
+            tensors.append(values.to(device).requires_grad_())
         data, tables = tensors[:count], tensors[count:]
         if not geometry.fits(data[0].shape, data[-1].shape, tables[0].shape):
             return

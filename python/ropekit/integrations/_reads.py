@@ -9,7 +9,7 @@ from __future__ import annotations
 import dis
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -76,9 +76,11 @@ class Reads:
         fields: The attributes of ``self`` that a class's `forward` reads.
         numbers: The numbers in its code, and in the settings that it reads.
         obstacle: Why no probe can speak for it, or None.
+        watched: For all else that it reads, an owner, an attribute's name and its value.
     """
 
     def __init__(self, subject: Any) -> None:
+        self.subject = subject
         self.fields: list[str] = []
         self.methods: list[str] = []
         self.numbers: set[float] = set()
@@ -96,23 +98,16 @@ class Reads:
 
         @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
         def changed_code() -> str | None:
-            return first_change(self._code)
+            return _first_change(self._code)
 
         self._changed_code = changed_code
-        distinct = {
-            (id(vars(owner) if isinstance(owner, _Namespace) else owner), name): (
-                owner,
-                name,
-                value,
-            )
-            for owner, name, value in self._settings + self._code
-        }
-        self.watched = list(distinct.values())
+        distinct = {_identity(each): each for each in self._settings + self._code}
+        self.watched = tuple(distinct.values())
 
     def change(self) -> str | None:
         """The name of something that is no longer what it was, or None."""
         if not is_dynamo_compiling():
-            return first_change(self.watched)
+            return _first_change(self.watched)
         # Reading the settings while it traces makes torch.compile guard on them.
         for owner, name, value in self._settings:
             now = getattr(owner, name, None)
@@ -245,7 +240,12 @@ class Reads:
             self.numbers.add(value)
 
 
-def first_change(watched: list[tuple[Any, str, Any]]) -> str | None:
+def _identity(read: tuple[Any, str, Any]) -> tuple[int, str]:
+    owner, name, _ = read
+    return id(vars(owner) if isinstance(owner, _Namespace) else owner), name
+
+
+def _first_change(watched: Sequence[tuple[Any, str, Any]]) -> str | None:
     for owner, name, value in watched:
         now = getattr(owner, name, None)
         if now is not value and not (is_plain(now) and is_plain(value) and now == value):

@@ -55,6 +55,7 @@ class Recipe(NamedTuple):
     rounding: str = "once"
     promote: bool = False  # the result has the tables' wider type, as under autocast
     narrow_tables: bool = False  # cos and sin are first rounded to the data's type
+    moves_tables: bool = False  # they are on the CPU, and the function copies them to the GPU
     is_exact: bool = True  # the probe saw the function's very bits
 
     @property
@@ -63,6 +64,17 @@ class Recipe(NamedTuple):
 
     def result_type(self, data: torch.dtype, tables: Sequence[Tensor]) -> torch.dtype:
         return torch.promote_types(data, tables[0].dtype) if self.promote else data
+
+    def takes_tables_as_given(self) -> bool:
+        """Whether `cos_and_sin` has nothing to do."""
+        if self.sine_first or self.narrow_tables or self.moves_tables or self.clockwise:
+            return False
+        data, table = self.geometry.data, self.geometry.table
+        fits = not self.geometry.prefix and (table == "s" or (table == "bs" and "b" in data))
+        return fits and self.tables == "cos and sin" and self.columns == "all"
+
+    def has_strided_tables(self) -> bool:
+        return self.columns == "alternate" or self.tables == "complex"
 
 
 def structures(geometry: Geometry, size: int, tables: Sequence[Tensor]) -> Iterator[Recipe]:
@@ -99,9 +111,11 @@ def head_size_of(width: int) -> int:
 
 
 def cos_and_sin(
-    recipe: Recipe, tables: Sequence[Tensor], dtype: torch.dtype, tokens: int
-) -> tuple[Tensor, Tensor, int]:
-    """The tables as `apply` takes them, and the rotary_dim. Flat data's head size may be that."""
+    recipe: Recipe, tables: Sequence[Tensor], dtype: torch.dtype, device: Any, tokens: int
+) -> tuple[Tensor, Tensor]:
+    """The tables as `apply` takes them, for data of this type and device."""
+    if recipe.moves_tables:
+        tables = [table.to(device) for table in tables]
     cos, sin = _unpacked(recipe.tables, tables)
     if recipe.sine_first:
         cos, sin = sin, cos
@@ -120,10 +134,7 @@ def cos_and_sin(
     if geometry.prefix:
         rows = (0, 0, tokens - cos.shape[-2], 0)
         cos, sin = torch.constant_pad_nd(cos, rows, 1.0), torch.constant_pad_nd(sin, rows, 0.0)
-    # A GPU's fast kernels read dense rows.
-    if cos.is_cuda and (recipe.columns == "alternate" or recipe.tables == "complex"):
-        cos, sin = cos.contiguous(), sin.contiguous()
-    return cos, sin, width
+    return cos, sin
 
 
 def _unpacked(kind: str, tables: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -170,8 +181,9 @@ def cut_into_heads(recipe: Recipe, width: int, cos: Tensor, sin: Tensor) -> tupl
 
 def run(recipe: Recipe, x: Tensor, tables: Sequence[Tensor]) -> Tensor:
     """The recipe on one tensor, for the probe."""
-    cos, sin, width = cos_and_sin(recipe, tables, x.dtype, x.shape[recipe.geometry.data.index("s")])
-    data = x.to(recipe.result_type(x.dtype, tables))
+    tokens = x.shape[recipe.geometry.data.index("s")]
+    cos, sin = cos_and_sin(recipe, tables, x.dtype, x.device, tokens)
+    data, width = x.to(recipe.result_type(x.dtype, tables)), recipe.rotary_dim
     if recipe.geometry.data == "bs":
         size, cos, sin = cut_into_heads(recipe, x.shape[-1], cos, sin)
         data, width = torch.unflatten(data, -1, (-1, size)), min(width, size)

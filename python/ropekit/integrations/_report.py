@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from dataclasses import dataclass
 from typing import Any, TypeAlias
-from weakref import WeakKeyDictionary
 
 import torch
 
@@ -33,8 +33,15 @@ class _Running(threading.local):
 
 
 running = _Running()
+# By the id of their owner, since a WeakKeyDictionary is too slow to ask in every layer.
 # torch.compile shares one trace among a class's instances, so that is logged under the class.
-logs: WeakKeyDictionary[Any, Log] = WeakKeyDictionary()
+logs: dict[int, Log] = {}
+
+
+def log_of(owner: Any) -> Log:
+    if id(owner) not in logs:
+        weakref.finalize(owner, logs.pop, id(owner), None)
+    return logs.setdefault(id(owner), {})
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -45,13 +52,13 @@ def note(first: str, second: str = "", reason: str | None = None) -> bool:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def trace_as(cls: type) -> bool:
-    running.log = logs.setdefault(cls, {})
+    running.log = log_of(cls)
     return True
 
 
 def report_of(host: Any, cls: type) -> ModuleReport:
     fused, fell_back = [], {}
-    for first, second, reason in list(logs.get(host) or logs.get(cls, {})):
+    for first, second, reason in list(log_of(host) or log_of(cls)):
         step = " + ".join(name for name in (first, second) if name)
         if reason is None:
             fused.append(step)

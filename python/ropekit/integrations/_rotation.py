@@ -16,15 +16,12 @@ from ropekit.integrations._recipe import Recipe
 from ropekit.integrations._report import note
 from ropekit.integrations._trial import Setting, autocast_type
 
-_MAX_SHAPES = 1024
-
 
 class Rotation:
     def __init__(self, function: Function, name: str) -> None:
         self.function, self.name = function, name
         self.reads = Reads(function)
         self._verdicts: dict[Any, bool] = {}
-        self._by_shapes: dict[Any, Any] = {}
 
         @functools.lru_cache(maxsize=256)
         def probe(form: Form, setting: Setting) -> Any:
@@ -32,9 +29,9 @@ class Rotation:
 
         # torch.compile runs this while it traces, and keeps only the answer.
         @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-        def known_recipes(form: Form, device: torch.device, autocast: Any) -> Any:
+        def known_recipes(form: Form, device: torch.device, autocast: Any, moves: bool) -> Any:
             try:
-                return probe(form, Setting(str(device), autocast))
+                return probe(form, Setting(str(device), autocast, moves))
             except NoEquivalent as reason:  # for this call alone
                 return str(reason)
 
@@ -47,45 +44,35 @@ class Rotation:
             self._verdicts[key] = is_rotation(self.function, constants)
         return self._verdicts[key]
 
-    def plan(self, function: Function, arguments: Any, tensors: list[Any]) -> Any:
-        """The recipe for a call and the count of its data tensors, or else why there is none."""
+    def obstacle(self, function: Function) -> str | None:
+        """Why the probes don't speak for the function that the model calls now, or None."""
         if function is not self.function:
             return f"it was replaced after the patch, by {_origin(function)}"
-        if self.reads.obstacle is not None:
-            return self.reads.obstacle
-        change = self.reads.change()
+        reads = self.reads
+        change = reads.change()
         if change is not None:
-            return f"it reads {change}, which changed after the patch"
+            return reads.obstacle or f"it reads {change}, which changed after the patch"
+        return reads.obstacle
+
+    def recipe_for(self, arguments: tuple[Argument, ...] | None, tensors: list[Any]) -> Any:
+        """The recipe for a call and the count of its data tensors, or else why there is none."""
         if arguments is None or not tensors:
             return "it has an argument that no probe can make up"
-        autocast = autocast_type(tensors[0].device.type == "cuda")
-        if is_compiling():
-            return self._choose(arguments, tensors, autocast)
-        key = (arguments, autocast, *[(x.shape, x.dtype, x.device) for x in tensors])
-        try:
-            plan = self._by_shapes.get(key)
-        except TypeError:  # the sizes are symbolic
-            return self._choose(arguments, tensors, autocast)
-        if plan is None:
-            plan = self._choose(arguments, tensors, autocast)
-            if len(self._by_shapes) == _MAX_SHAPES:
-                self._by_shapes.clear()
-            if not isinstance(plan, str):
-                self._by_shapes[key] = plan
-        return plan
-
-    def _choose(self, arguments: tuple[Argument, ...], tensors: list[Any], autocast: Any) -> Any:
-        device = tensors[0].device
-        for tensor in tensors:
-            if tensor.device != device or device.type not in ("cpu", "cuda"):
-                return "its tensors are not all on the CPU, or all on one CUDA device"
-            if len(tensor.shape) < 2:
-                return "it is given a tensor of fewer than two dimensions"
+        if any(len(tensor.shape) < 2 for tensor in tensors):
+            return "it is given a tensor of fewer than two dimensions"
         form = arguments, tuple([outline_of(tensor) for tensor in tensors])
-        recipes: tuple[Recipe, ...] | str = self._known_recipes(form, device, autocast)
+        count = data_count(form)
+        device, of_tables = tensors[0].device, tensors[-1].device
+        devices = [device] * count + [of_tables] * (len(tensors) - count)
+        if device.type not in ("cpu", "cuda") or devices != [tensor.device for tensor in tensors]:
+            return "its tensors are not all on the CPU, or all on one CUDA device"
+        moves = of_tables != device
+        if moves and of_tables.type != "cpu":
+            return "its tables are on another GPU"
+        autocast = autocast_type(device.type == "cuda")
+        recipes: tuple[Recipe, ...] | str = self._known_recipes(form, device, autocast, moves)
         if isinstance(recipes, str):
             return recipes
-        count = data_count(form)
         q, k, table = tensors[0].shape, tensors[count - 1].shape, tensors[count].shape
         for recipe in recipes:
             if recipe.geometry.fits(q, k, table) and table == tensors[-1].shape:

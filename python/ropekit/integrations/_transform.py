@@ -4,7 +4,8 @@ Two rules keep the results right, whatever the method does:
 
 1. A deferred value stays in local variables. Each use that can't follow it gets `force` around it.
 2. Before a statement that might write to anything, every deferred value that is read later is
-   computed. Only a short list of operations is taken not to write.
+   computed. Only a short list of operations is taken not to write. Whether a norm or a projection
+   might write is decided each time that it is called.
 """
 
 from __future__ import annotations
@@ -19,10 +20,12 @@ from ropekit.integrations._flow import (
     Flow,
     is_join,
     is_norm,
+    is_projection,
     is_type_as,
     names_in,
     values_read,
 )
+from ropekit.integrations._steps import HAVE_FAST_PATHS
 
 PREFIX = "_ropekit_"
 _ATTENTION = ("attention_interface", "dispatch_attention_fn", "scaled_dot_product_attention")
@@ -40,6 +43,10 @@ def step(name: str, *args: ast.expr) -> ast.Call:
 
 def _tuple(names: Any, context: Any = ast.Load) -> ast.Tuple:
     return ast.Tuple([ast.Name(name, context()) for name in names], context())
+
+
+def _set_to_none(names: list[str]) -> ast.Assign:
+    return ast.Assign([ast.Name(name, ast.Store()) for name in names], ast.Constant(None))
 
 
 class Transform:
@@ -74,6 +81,8 @@ class Transform:
         self._stale: set[str] = set()  # those that may too, but of which only the shape is read
         self._live: set[str] = set()  # those whose value is read in this statement or later
         self._ever: set[str] = set()
+        self._unnamed: list[str] = []  # variables made for this statement's deferred values
+        self._held: list[str] = []  # those of them that are set, and not yet used, at this point
 
     def run(self) -> None:
         tree = self._tree
@@ -81,9 +90,9 @@ class Transform:
         # A variable that only one branch sets may be computed after the branches meet.
         parameters = {node.arg for node in ast.walk(tree.args) if isinstance(node, ast.arg)}
         if unset := sorted(self._ever - parameters):
-            targets: list[ast.expr] = [ast.Name(name, ast.Store()) for name in unset]
-            first = ast.copy_location(ast.Assign(targets, ast.Constant(None)), tree.body[0])
-            tree.body.insert(0, first)
+            tree.body.insert(0, ast.copy_location(_set_to_none(unset), tree.body[0]))
+        steps = _tuple([PREFIX + name for name in HAVE_FAST_PATHS], ast.Store)
+        tree.body.insert(0, ast.copy_location(ast.Assign([steps], step("steps")), tree.body[0]))
 
     def _block(self, statements: list[ast.stmt], later: set[str]) -> list[ast.stmt]:
         lives = [later]
@@ -94,9 +103,14 @@ class Transform:
         changed: list[ast.stmt] = []
         for statement in statements:
             self._live = lives.pop()
-            for each in self._statement(statement, lives[-1]):
+            for each in self._released(self._statement(statement, lives[-1])):
                 changed.append(each if each is statement else ast.copy_location(each, statement))
         return changed
+
+    def _released(self, statements: list[ast.stmt]) -> list[ast.stmt]:
+        """Lets go of the values that `_in_order` has named, and so of their inputs."""
+        names, self._unnamed = self._unnamed, []
+        return [*statements, _set_to_none(names)] if names else statements
 
     def _statement(self, node: Any, later: set[str]) -> list[ast.stmt]:
         if isinstance(node, ast.If):
@@ -154,7 +168,7 @@ class Transform:
 
     def _others(self, *apart_from: str) -> list[str]:
         # In reverse, the usual names put q before k.
-        return sorted(self._pending & self._live - set(apart_from), reverse=True)
+        return sorted(self._pending & self._live - set(apart_from), reverse=True) + self._held
 
     def _for_attention(self, node: ast.stmt) -> list[ast.stmt]:
         """Lets the attention function have q and k in autocast's type, with no cast between."""
@@ -222,9 +236,24 @@ class Transform:
     def _lazy_values(self, node: ast.expr, target: ast.expr) -> tuple[ast.expr, bool]:
         if not isinstance(node, ast.Tuple) or not isinstance(target, ast.Tuple):
             return self._lazy(node)
-        parts = [self._lazy(each) for each in node.elts]
-        node.elts = [part for part, _ in parts]
-        return node, any(is_deferred for _, is_deferred in parts)
+        return node, self._in_order(node.elts)
+
+    def _in_order(self, nodes: list[ast.expr]) -> bool:
+        """Changes expressions that are evaluated in turn. Returns whether any may be deferred.
+
+        A deferred value gets a name if a call follows, since that call may have to compute it.
+        """
+        held, any_deferred = self._held, False
+        for index, node in enumerate(nodes):
+            changed, is_deferred = self._lazy(node)
+            if is_deferred and not isinstance(node, ast.Name) and _has_call(nodes[index + 1 :]):
+                name = f"{PREFIX}value_{len(self._unnamed)}"
+                changed = ast.NamedExpr(ast.Name(name, ast.Store()), changed)
+                self._unnamed.append(name)
+                self._held = [*self._held, name]
+            nodes[index], any_deferred = changed, any_deferred or is_deferred
+        self._held = held
+        return any_deferred
 
     def _lazy(self, node: Any) -> tuple[Any, bool]:
         """The changed expression, and whether its value may be deferred."""
@@ -255,9 +284,8 @@ class Transform:
     def _call(self, node: Any) -> tuple[ast.expr, bool]:
         if id(node) in self._rotations:
             rotation, is_exact = load(self._rotations[id(node)]), ast.Constant(self._is_exact)
-            args = [self._lazy(each)[0] for each in node.args]
-            runner = "rotate" if self._flow.continues(node) else "rotate_last"
-            call = step(runner, rotation, is_exact, _tuple(self._others()), node.func, *args)
+            self._in_order(node.args)
+            call = step("rotate", rotation, is_exact, _tuple(self._others()), node.func, *node.args)
             call.keywords = [self._real(keyword) for keyword in node.keywords]
             return call, True
         if not self._is_exact and is_norm(node) and self._flow.carries(node):
@@ -266,13 +294,16 @@ class Transform:
             x = self._lazy(x.func.value if widens else x)[0]
             others = _tuple(self._others())
             return step("norm", name, self._real(node.func), x, ast.Constant(widens), others), True
+        if is_projection(node) and self._others():
+            name, others = ast.Constant(node.func.attr), _tuple(self._others())
+            node = self._real_children(node)
+            node.func = step("projection", name, node.func, others)
+            return node, False
         if self._defers and is_join(node):
-            parts = node.args[0]
-            changed = [self._lazy(each) for each in parts.elts]
-            parts.elts = [part for part, _ in changed]
+            is_deferred = self._in_order(node.args[0].elts)
             node.args[1:] = map(self._real, node.args[1:])
             node.keywords = [self._real(keyword) for keyword in node.keywords]
-            if not any(is_deferred for _, is_deferred in changed):
+            if not is_deferred:
                 return node, False
             return ast.Call(load(PREFIX + "cat"), [node.func, *node.args], node.keywords), True
         if not isinstance(node.func, ast.Attribute) or node.func.attr not in (*VIEWS, *CASTS):
@@ -286,9 +317,15 @@ class Transform:
         else:
             node.args = [self._real(each) for each in node.args]
         node.keywords = [self._real(keyword) for keyword in node.keywords]
-        if node.func.attr == "view" and owner in self._ever:
-            node.func, node.args = load(PREFIX + "view"), [node.func.value, *node.args]
+        name = node.func.attr
+        if (name in VIEWS and is_deferred) or (name == "view" and owner in self._ever):
+            node.args[:0] = node.func.value, ast.Constant(name)
+            node.func = load(PREFIX + "view")
         return node, is_deferred
+
+
+def _has_call(nodes: list[ast.expr]) -> bool:
+    return any(isinstance(each, ast.Call) for node in nodes for each in ast.walk(node))
 
 
 def _plain_names(targets: list[ast.expr]) -> list[str] | None:

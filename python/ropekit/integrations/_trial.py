@@ -26,6 +26,7 @@ class Setting(NamedTuple):
 
     device: str
     autocast: torch.dtype | None
+    tables_on_cpu: bool = False  # beside data on a GPU
 
     def entered(self) -> Any:
         if self.autocast is None:

@@ -15,7 +15,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from ropekit.integrations._reads import function_in_kernel_module, origin_of
-from ropekit.integrations._report import logs, note, running, trace_as
+from ropekit.integrations._report import log_of, logs, note, running, trace_as
 from ropekit.integrations._rewrite import Rewritten, rewrite
 
 
@@ -91,7 +91,7 @@ def _entry(cls: type, name: str, original: FunctionType, rewritten: Rewritten) -
                 name, "", _KERNELIZED if current is original else "it was replaced after the patch"
             )
             return current(self, *args, **kwargs)
-        outer, running.log = running.log, logs.setdefault(self, {})
+        outer, running.log = running.log, logs.get(id(self)) or log_of(self)
         try:
             if is_own and original.__code__ is code:
                 return copy(self, *args, **kwargs)
