@@ -232,3 +232,11 @@ def test_safetensors_whose_offsets_disagree_with_their_shapes_are_refused(run, d
     Path("x.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + data[end:])
     status, message = run("apply x.safetensors:a -o out.npy")
     assert status == 2 and "x.safetensors" in message
+
+
+def test_a_shape_that_no_input_has_is_refused_and_a_text_files_header_is_skipped(command_line):
+    np.save("q.npy", np.ones((3, 2, 8), np.float32))
+    np.savetxt("p.txt", [5, 9, 2], header="positions of layer 0")
+    assert "has its own, [3, 2, 8]" in command_line("apply q.npy --shape 2,3,8 -o y.npy")[1]
+    result = command_line("apply q.npy --shape -1,2,8 --positions p.txt -o y.npy --json")[1]
+    assert result["position_range"] == [2, 9]

@@ -19,9 +19,8 @@ from ropekit._diagnosis.windows import Window
 
 def run(arguments: Namespace) -> Report:
     names = inputs.given(arguments, "q", "k")
-    files = {
-        name: reading.find_floats(x, arguments.shape, arguments.dtype) for name, x in names.items()
-    }
+    found = reading.find_all_floats(list(names.values()), arguments.shape, arguments.dtype)
+    files = dict(zip(names, found, strict=True))
     outputs = _outputs(arguments, files)
     keywords = _rope_keywords(arguments)
     model = inputs.model_of(arguments, **keywords)

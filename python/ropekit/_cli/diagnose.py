@@ -39,10 +39,8 @@ def run(arguments: Namespace) -> Report:
     if arguments.pairing is not None and arguments.config is None:
         raise ValueError("--pairing needs --config: without one, the pairing is found in the data")
     model = inputs.model_of(arguments, **inputs.given(arguments, "pairing"))
-    files = [
-        reading.find_floats(x, arguments.shape, arguments.dtype)
-        for x in (arguments.before, arguments.after)
-    ]
+    names = arguments.before, arguments.after
+    files = reading.find_all_floats(names, arguments.shape, arguments.dtype)
     tensors = _tensors(files, arguments, model)
     with working("Measuring the angles"):
         found = diagnose(tensors, model)

@@ -95,7 +95,7 @@ def _read_positions(argument: str, tokens: int) -> Array:
         values = reading.find(argument, None, None).load()
     else:
         text = Path(argument).read_text("utf-8-sig", errors="replace")
-        values = _numbers_in(text, argument, tokens)
+        values = _numbers_in(re.sub(r"(?m)^#.*", "", text), argument, tokens)  # savetxt's header
     if values.dtype.itemsize == 2 and values.dtype.kind not in "iu":
         raise ValueError(
             f"{argument} holds 16-bit floats, which can't hold positions; save them as integers"

@@ -12,7 +12,7 @@ import tempfile
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -150,6 +150,24 @@ def find_floats(argument: str, shape: tuple[int, ...] | None, dtype: str | None)
         f"{file.path} holds {file.dtype.name}, but floating-point values are needed; "
         "if these are their bits, name their type with --dtype"
     )
+
+
+def find_all_floats(
+    arguments: Sequence[str], shape: tuple[int, ...] | None, dtype: str | None
+) -> list[TensorFile]:
+    """Refuses a ``shape`` that would be ignored: no file is raw, and none has that shape."""
+    files = [find_floats(argument, shape, dtype) for argument in arguments]
+
+    def has_shape(file: TensorFile, wanted: tuple[int, ...]) -> bool:
+        lengths = zip(wanted, file.shape, strict=False)
+        return len(wanted) == len(file.shape) and all(x in (-1, y) for x, y in lengths)
+
+    if shape and not any(has_shape(file, shape) for file in files):
+        raise ValueError(
+            f"--shape {list(shape)} is for raw files, and {files[0].path} has its own, "
+            f"{list(files[0].shape)}; remove the flag, or save the tensor in that shape"
+        )
+    return files
 
 
 def _find_raw(path: Path, shape: tuple[int, ...] | None, dtype: str | None) -> TensorFile:
