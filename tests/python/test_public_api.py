@@ -1,4 +1,4 @@
-"""public_api.txt records what programs may rely on. A line may be added, and never changed.
+"""public_api.txt records what programs may rely on. A changed line needs an upgrade step.
 
 After adding to the API, run this file as a script to record the addition.
 """
