@@ -116,4 +116,4 @@ build-sanitized: set-up-cpp-tests
 	$(call build,$(sanitized),$(cpu_tests) -DROPEKIT_SANITIZE=$(sanitizers))
 
 set-up-%:
-	$(PYTHON) scripts/set_up.py $*
+	$(PYTHON) scripts/set_up.py $* "$(CUDA_ARCH)"

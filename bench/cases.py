@@ -19,7 +19,7 @@ class Case:
     group: str
     device: Literal["cuda", "cpu"]
     tokens: int
-    op: Literal["rope", "train", "shift", "muls", "model", "diagnose"] = "rope"
+    op: Literal["rope", "train", "shift", "muls", "project", "model", "diagnose"] = "rope"
     q_heads: int = 64
     k_heads: int = 4
     head_dim: int = 128
@@ -97,6 +97,8 @@ class Case:
         """The same call on a few tokens, for the tests."""
         if self.op == "diagnose":
             return replace(self, tokens=64)
+        if self.op == "project":
+            return replace(self, tokens=16, widths=(64, 64), layers=min(self.layers, 2))
         if self.op == "model":
             small: dict[str, Any] = {"widths": (64, 64), "grid": self.grid and (2, 3, 2)}
             return replace(
@@ -165,6 +167,23 @@ _MODELS: dict[str, tuple[int, dict[str, Any]]] = {
     ),
 }
 _COMPILED_MODELS = ("qwen3-0.6b", "flux", "wan-5b")
+# Each has the hidden size, the heads of q and k, and the head size.
+_PROJECTIONS = {
+    "qwen3-0.6b": (1024, 16, 8, 128),
+    "llama3-1b": (2048, 32, 8, 64),
+    "qwen3-30b": (2048, 32, 4, 128),
+    "gemma3-4b": (2560, 8, 4, 256),
+    "qwen3-8b": (4096, 32, 8, 128),
+    "llama3-70b": (8192, 64, 8, 128),
+}
+# Keep these shapes and their token counts out of any tuning of the plan.
+_HELD_OUT_PROJECTIONS = {
+    "qwen3-4b": (2560, 32, 8, 128),
+    "gpt-oss": (2880, 64, 8, 64),
+    "qwen2-7b": (3584, 28, 4, 128),
+    "gemma3-12b": (3840, 16, 8, 256),
+    "qwen3-14b": (5120, 40, 8, 128),
+}
 _ADAPTERS = ("aiter", "cambricon", "ascend")
 
 
@@ -237,6 +256,19 @@ def _gpu_cases() -> Iterator[Case]:
         if name in _COMPILED_MODELS:
             yield case("models-compiled", f"{name}-compiled", tokens, **model, compiled=True)
         yield case("models", f"{name}-training", tokens, **model, mode="training", peak_memory=True)
+
+    for shapes, counts in (
+        (_PROJECTIONS, (16, 512, 1024, 3000, 8192)),
+        (_HELD_OUT_PROJECTIONS, (300, 900, 1777, 5003, 12345)),
+    ):
+        for (name, (hidden, *heads)), tokens in product(shapes.items(), counts):
+            fields = {"op": "project", "widths": (hidden,), **_heads(*heads)}
+            on_host = hidden == 1024 and tokens <= 1024
+            yield case("projection", f"{name}-qkv", tokens, **fields, host_time=on_host)
+    for name, layers in (("qwen3-0.6b", 28), ("qwen3-8b", 36)):
+        for tokens in (2048, 8192):
+            fields = _MODELS[name][1] | {"op": "project", "sequences": 1, "layers": layers}
+            yield case("projection", f"{name}-prefill", tokens, **fields)
 
     for adapter in _ADAPTERS:
         yield case("adapters", adapter, 4096, adapter=adapter)

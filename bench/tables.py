@@ -16,6 +16,7 @@ _METRICS = {
     "host_us": "Microseconds of host time",
     "peak_bytes": "Peak extra memory, MB",
 }
+_OWN_TABLES = ("model", "projection")
 _TROUBLES = ("wrong", "failed", "untimed", "unavailable")
 
 
@@ -27,6 +28,7 @@ def render(results: Results, *, markdown: bool) -> str:
     sections = [(title, _figures(results, metric)) for metric, title in _METRICS.items()]
     sections += [
         ("Whole models, milliseconds per step", _whole_models(results)),
+        ("The projection, microseconds", _projections(results)),
         ("Other calls", _others(results)),
         ("Not measured", _troubles(results)),
         _targets(results),
@@ -100,12 +102,26 @@ def _whole_models(results: Results) -> Rows:
     return rows
 
 
+def _projections(results: Results) -> Rows:
+    names = ["product", "two-steps", "project"]
+    rows = [["case", *names, "one kernel", "/ product", "/ two steps", "host / two steps"]]
+    for case in _cases(results):
+        if case.op == "project":
+            times = [results.figure(case.name, f"projection/{name}", "us") for name in names]
+            fused = "yes" if results.figure(case.name, "projection/project", "fused") else "no"
+            ratios = [_ratio(times[2], rival) for rival in times[:2]]
+            hosts = [results.figure(case.name, f"projection/{name}", "host_us") for name in names]
+            ratios.append(_ratio(hosts[2], hosts[1]))
+            rows.append([case.name, *(_number(time, "us") for time in times), fused, *ratios])
+    return rows
+
+
 def _others(results: Results) -> Rows:
     """The variants that have no column: adapters and the diagnosis."""
     rows = [["case", "call", "us", "host us", "peak MB"]]
     for record in results.records:
         is_peer = IMPLEMENTATIONS[record.implementation].is_peer
-        has_column = record.variant in _columns(results) or record.implementation == "model"
+        has_column = record.variant in _columns(results) or record.implementation in _OWN_TABLES
         if record.figures and not is_peer and not has_column:
             cells = (_number(record.figures.get(m), m) for m in ("us", "host_us", "peak_bytes"))
             rows.append([record.case, record.variant, *cells])

@@ -67,6 +67,8 @@ def targets_of(case: Case) -> Iterator[Target]:
         yield Target("peak MB", 500, subject="diagnosis", metric="peak_bytes", unit=_MEGABYTE)
     elif case.op == "model":
         yield from _of_whole_model(case)
+    elif case.op == "project":
+        yield from _of_projection(case)
     elif not case.adapter:
         yield from _on_gpu(case) if case.device == "cuda" else _on_cpu(case)
         if case.tokens == 40960:
@@ -80,6 +82,14 @@ def targets_of(case: Case) -> Iterator[Target]:
 SHARE = Target(
     "share", speedup=0.85, subject="model/patched", rival="model/stock", floor="model/floor"
 )
+
+
+def _of_projection(case: Case) -> Iterator[Target]:
+    own = partial(Target, subject="projection/project")
+    if case.layers == 1 and case.tokens >= 1024:
+        limit = 1.05 if case.tokens >= 8192 else 1.15
+        yield own("time / the product alone", limit, rival="projection/product")
+    yield own("time / two steps", _NOISE, rival="projection/two-steps")
 
 
 def _of_whole_model(case: Case) -> Iterator[Target]:

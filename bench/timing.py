@@ -3,7 +3,7 @@
 import statistics
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -14,6 +14,7 @@ Run = Callable[[], Any]
 _GPU_BUDGET_US = 15_000
 _CPU_BUDGET_US = 400_000
 _BATCH_US = 2_000
+_TURNS = 4  # in each order
 
 
 class CaptureBroken(Exception):
@@ -23,9 +24,20 @@ class CaptureBroken(Exception):
 def in_graph(runs: Sequence[Run], calls: int) -> float:
     """The time per call in a CUDA graph of `calls` calls, which take `runs` in turn."""
     graph = _capture(runs, calls)
-    first = _replay(graph, 1)[0]  # this one also uploads the graph
+    first = _replay([graph])[0]  # this one also uploads the graph
     repeats = min(max(int(_GPU_BUDGET_US / first), 3), 25)
-    return statistics.median(_replay(graph, repeats)) / calls
+    return statistics.median(_replay([graph] * repeats)) / calls
+
+
+def in_turns(rivals: Mapping[str, Sequence[Run]], calls: int) -> dict[str, float]:
+    """As `in_graph` for each rival, with the replays taking turns, so that all meet one clock."""
+    graphs = [(name, _capture(runs, calls)) for name, runs in rivals.items()]
+    for _, graph in graphs:
+        graph.replay()
+    turns = (graphs + graphs[::-1]) * _TURNS
+    times = _replay([graph for _, graph in turns])
+    named = [(name, time) for (name, _), time in zip(turns, times, strict=True)]
+    return {own: statistics.median(t for name, t in named if name == own) / calls for own in rivals}
 
 
 def between_kernels(run: Run, calls: int) -> float:
@@ -54,12 +66,12 @@ def _capture(runs: Sequence[Run], calls: int) -> torch.cuda.CUDAGraph:
     return graph
 
 
-def _replay(graph: torch.cuda.CUDAGraph, repeats: int) -> list[float]:
+def _replay(graphs: Sequence[torch.cuda.CUDAGraph]) -> list[float]:
     new_event: Any = torch.cuda.Event
-    events = [new_event(enable_timing=True) for _ in range(repeats + 1)]
-    graph.replay()  # keeps the GPU busy while the host queues the timed replays
+    events = [new_event(enable_timing=True) for _ in range(len(graphs) + 1)]
+    graphs[0].replay()  # keeps the GPU busy while the host queues the timed replays
     events[0].record()
-    for event in events[1:]:
+    for graph, event in zip(graphs, events[1:], strict=True):
         graph.replay()
         event.record()
     torch.cuda.synchronize()

@@ -1,7 +1,8 @@
 """Decodes with a small Qwen3 through a paged cache, and compares with transformers' logits.
 
-Between the QKV projection and attention, each layer makes one ropekit call. It normalises q and k,
-rotates them, and writes k and v to their slots in the cache. The weights are random.
+Between its input norm and attention, each layer makes one ropekit call. It projects, normalises q
+and k, rotates them, and writes k and v to their slots in the cache. On Hopper that is one kernel
+for a long prompt in 16 bits, and two steps for this small model. The weights are random.
 """
 
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from torch.nn.functional import linear, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
 
 import ropekit
 
@@ -42,24 +43,22 @@ class Engine:
             for token in tokens
         ]
         tokens, positions, slots = torch.tensor(rows, device=self.model.device).unbind(1)
-        heads = [self.config.num_attention_heads, *[self.config.num_key_value_heads] * 2]
+        heads = self.config.num_attention_heads, self.config.num_key_value_heads
 
         x = self.model.model.embed_tokens(tokens)
         for layer, weight, (k_cache, v_cache) in zip(
             self.model.model.layers, self.qkv_weights, self.caches, strict=True
         ):
             attention = layer.self_attn
-            qkv = linear(layer.input_layernorm(x), weight)
-            q, k, v = qkv.unflatten(1, (-1, self.config.head_dim)).split(heads, dim=1)
-            self.rope(
-                q,
-                k,
+            q, _, _ = self.rope.project(
+                layer.input_layernorm(x),
+                weight,
+                heads=heads,
                 positions=positions,
-                inplace=True,
                 norm=ropekit.Norm(
                     attention.q_norm.weight, attention.k_norm.weight, eps=self.config.rms_norm_eps
                 ),
-                store=ropekit.Store(k_cache, slots, v=v, v_cache=v_cache),
+                store=ropekit.Store(k_cache, slots, v_cache=v_cache),
             )
             attended = [
                 attend(queries, k_cache, v_cache, self.slots[sequence])

@@ -50,37 +50,48 @@ def complaints_about(name: str, code: str, target: int) -> Iterator[str]:
                 yield f"has fewer than {least} {kind}.global of {size} bytes"
 
 
-def stack_frames(path: Path, names: list[str], target: int) -> dict[str, int]:
-    """The bytes of each kernel's stack, which holds spills and arrays that left the registers."""
+def assemble(path: Path, names: list[str], target: str) -> str:
+    """What ptxas says about these kernels."""
     options = [f"-arch=sm_{target}", "--fmad=false", "-v", "-o", path.with_suffix(".checked")]
     command = ["ptxas", *map(str, options), "--entry", ",".join(names), str(path)]
-    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    found = re.findall(r"properties for (\w+)\s+(\d+) bytes stack frame", log)
-    return {name: int(size) for name, size in found}
+    return subprocess.run(command, capture_output=True, text=True, check=True).stderr
+
+
+def complaints_in(log: str, names: list[str]) -> Iterator[str]:
+    # A stack holds spills, and arrays that left the registers.
+    frames = dict(re.findall(r"properties for (\w+)\s+(\d+) bytes stack frame", log))
+    for name in names:
+        if int(frames[name]) > (_BACKWARD_SPILL_BYTES if "BackwardKernel" in name else 0):
+            yield f"{name} spills {frames[name]} bytes"
+    # Such as tensor core instructions that it has to serialise.
+    yield from re.findall(r"Potential Performance Loss.*", log)
 
 
 def check(path: Path) -> tuple[int, list[str]]:
     """The number of fast kernels in a PTX file, and all complaints about it."""
     ptx = path.read_text()
-    target = int(re.findall(r"\.target sm_(\d+)", ptx)[0])
+    target = re.findall(r"\.target sm_(\w+)", ptx)[0]
+    number = int(target.rstrip("af"))
     kernels = kernels_in(ptx)
     complaints = [
         f"{name} {complaint}"
         for name, code in kernels.items()
-        for complaint in complaints_about(name, code, target)
+        for complaint in complaints_about(name, code, number)
     ]
-    fast = [name for name in kernels if vec_bytes(name)]
-    if fast and target == 90:  # the launch bounds are chosen for it
-        frames = stack_frames(path, fast, target)
-        for name in fast:
-            if frames[name] > (_BACKWARD_SPILL_BYTES if "BackwardKernel" in name else 0):
-                complaints.append(f"{name} spills {frames[name]} bytes")
+    fast = [name for name in kernels if vec_bytes(name) or "projection_kernel" in name]
+    if fast and number == 90:  # the launch bounds are chosen for it
+        complaints += complaints_in(assemble(path, fast, target), fast)
     return len(fast), complaints
 
 
 def main(folder: Path) -> None:
+    paths, projection = sorted(folder.glob("launch_*.ptx")), folder / "gemm.ptx"
+    if any("sm_90" in path.read_text() for path in paths):
+        if not projection.exists():
+            sys.exit(f"{folder} has no PTX of the projection; its build needs CUTLASS")
+        paths.insert(0, projection)
     with ThreadPoolExecutor() as pool:
-        results = list(pool.map(check, sorted(folder.glob("launch_*.ptx"))))
+        results = list(pool.map(check, paths))
     count = sum(fast for fast, _ in results)
     if count == 0:
         sys.exit(f"{folder} has no PTX of a fast kernel; build there with nvcc --keep")

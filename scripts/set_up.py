@@ -1,4 +1,4 @@
-"""Finds or installs what a make target needs:  set_up.py PURPOSE
+"""Finds or installs what a make target needs:  set_up.py PURPOSE [CUDA_ARCHITECTURES]
 
 The purposes are build, cpp-tests, bench, test, lint, newest and torch-X.
 
@@ -28,7 +28,8 @@ _PYTEST = ["pytest", "pytest-xdist"]
 _TEST = [*_BENCH, "transformers>=5.17", *_PYTEST, "hypothesis", "onnx"]
 # Tests that use these are skipped without them, so they never force an installation.
 _ONNX = ["onnxruntime", "onnxscript"]
-OPTIONAL = ["diffusers>=0.43", "gguf", "peft", "accelerate", *_ONNX]
+OPTIONAL = ["diffusers>=0.43", "gguf", "peft", "accelerate", "scikit-build-core", *_ONNX]
+CUTLASS = "nvidia-cutlass==4.2.*"
 PACKAGES = {
     "bench": _BENCH,
     "test": _TEST,
@@ -136,6 +137,18 @@ def set_up_googletest() -> None:
         )
 
 
+def set_up_cutlass() -> None:
+    """Only its headers are needed, so the wheel goes into build/tools without its dependencies."""
+    launcher, folder = TOOLS / "python", TOOLS / "cutlass"
+    python = launcher if launcher.exists() else Path(sys.executable)
+    if folder.exists() or not missing_from(python, [CUTLASS]):
+        return
+    say(f"installing into {folder.relative_to(ROOT)}: {CUTLASS}")
+    options = ["--retries=1", "--no-compile", "--no-deps", "--target", str(folder)]
+    if output_of(python, "-m", "pip", "install", *options, CUTLASS) is None:
+        say("could not fetch CUTLASS. Name its source in CMAKE_FLAGS=-DROPEKIT_CUTLASS_DIR=...")
+
+
 def choose_python(requirements: list[str]) -> Path:
     own = Path(sys.executable)
     for python in (VENV_PYTHON, own):
@@ -174,7 +187,7 @@ def set_up_torch(version: str) -> None:
         sys.exit(f"set-up: pip could not install PyTorch {version}")
 
 
-def main(purpose: str) -> None:
+def main(purpose: str, cuda_architectures: str = "") -> None:
     TOOLS.mkdir(parents=True, exist_ok=True)
     set_up_compiler()
     set_up_cmake()
@@ -186,7 +199,9 @@ def main(purpose: str) -> None:
         sys.exit("set-up: pip could not install the newest packages")
     if purpose.startswith("torch-"):
         set_up_torch(purpose.removeprefix("torch-"))
+    if "90" in cuda_architectures.split(";") and purpose != "cpp-tests":
+        set_up_cutlass()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -55,6 +55,7 @@ IMPLEMENTATIONS = {
     "model": Implementation(
         "model", "transformers", ("model",), is_peer=False, cores_per_process=2
     ),
+    "projection": Implementation("projection", "ropekit", ("project",), _GPU, is_peer=False),
     "diagnosis": Implementation("diagnosis", "ropekit", ("diagnose",), is_peer=False),
 }
 PEERS = [name for name, implementation in IMPLEMENTATIONS.items() if implementation.is_peer]

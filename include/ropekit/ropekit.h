@@ -36,7 +36,8 @@ typedef enum ropekit_status {
   ROPEKIT_FILE_ERROR = 5,
   ROPEKIT_OUT_OF_MEMORY = 6,
   ROPEKIT_INTERNAL_ERROR = 7,
-  ROPEKIT_EARLIER_FAULT = 8 /* an earlier call on this GPU met a bad index; see ropekit_check */
+  ROPEKIT_EARLIER_FAULT = 8, /* an earlier call on this GPU met a bad index; see ropekit_check */
+  ROPEKIT_NOT_FUSED = 9      /* a valid projection, which must run as two steps */
 } ropekit_status;
 
 /* The message of this thread's last failure. It stays valid until the thread's next failure. */
@@ -287,6 +288,31 @@ ROPEKIT_API ropekit_status ropekit_rope_shift(const ropekit_rope* rope, const ro
 /* The size of that workspace: at most 36 bytes for each slot, and 0 on the CPU. */
 ROPEKIT_API ropekit_status ropekit_rope_shift_workspace(const ropekit_shift* shift, size_t* bytes);
 
+/* ---- The QKV projection, with the rest in its epilogue --------------------------------------- */
+
+typedef struct ropekit_projection {
+  size_t struct_size;
+  ropekit_tensor x; /* [tokens, hidden] or [batch, sequence, hidden] */
+  /* [(q_heads + 2 * k_heads) * head_dim, hidden], in the order q, k, v. It has the type of x, as
+   * does the optional bias, with a value for each of those rows. */
+  ropekit_tensor weight;
+  ropekit_tensor bias;
+  int64_t q_heads;
+  int64_t k_heads;
+  ropekit_tensor v_out;
+} ropekit_projection;
+
+/* Computes x * weight^T + bias and does to it what ropekit_rope_apply would, in one kernel. `call`
+ * has no q, k or layout. Its q_out and k_out, and v_out, are [tokens..., heads, head_dim]. With a
+ * store, which has a v_cache and no v, k and v go only to the caches.
+ *
+ * Where there is no such kernel, or it would be slower, the call does nothing and returns
+ * ROPEKIT_NOT_FUSED, and ropekit_last_error() says why. Run your own matrix product and
+ * ropekit_rope_apply then. ROPEKIT_VALIDATE_ONLY only asks, and needs no results. */
+ROPEKIT_API ropekit_status ropekit_rope_project(const ropekit_rope* rope,
+                                                const ropekit_projection* projection,
+                                                const ropekit_call* call);
+
 /* ---- The backward pass of a call with a norm ------------------------------------------------- */
 
 typedef struct ropekit_gradients {
@@ -342,6 +368,7 @@ typedef struct ropekit_info {
   const char* cuda_architectures; /* those compiled, separated by spaces; empty without CUDA */
   int32_t cuda_devices;
   int32_t num_threads;
+  const char* cutlass_version; /* empty in a build without the projection's kernels */
 } ropekit_info;
 
 ROPEKIT_API ropekit_status ropekit_get_info(ropekit_info* info);

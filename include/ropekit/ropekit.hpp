@@ -46,6 +46,19 @@ inline void apply(const Rope& rope, ropekit_call call) {
   detail::invoke(call, [&](auto* ready) { return ropekit_rope_apply(rope.handle(), ready); });
 }
 
+// Returns false, and does nothing, where the call must run as two steps.
+[[nodiscard]] inline bool project(const Rope& rope, ropekit_projection projection,
+                                  ropekit_call call) {
+  projection.struct_size = sizeof projection;
+  bool fused = true;
+  detail::invoke(call, [&](auto* ready) {
+    const ropekit_status status = ropekit_rope_project(rope.handle(), &projection, ready);
+    fused = status != ROPEKIT_NOT_FUSED;
+    return fused ? status : ROPEKIT_OK;
+  });
+  return fused;
+}
+
 inline void tables(const Rope& rope, const Tensor& positions, const Tensor& cos, const Tensor& sin,
                    int64_t seq_len = 0, void* stream = nullptr) {
   detail::throw_if_failed(

@@ -14,7 +14,7 @@ import numpy as np
 
 Array: TypeAlias = Any
 
-_TABLE_TYPES = ("float32", "float16", "bfloat16", "float64")
+DATA_TYPES = ("float32", "float16", "bfloat16", "float64")
 
 
 def _order_of(array: Array) -> Literal["C", "K"]:
@@ -79,10 +79,10 @@ def empty_like(array: Array, name: str) -> Array:
 def type_name(dtype: Any) -> str:
     """The name of a NumPy or PyTorch type that tables can have."""
     name = str(dtype).removeprefix("torch.")
-    if name not in _TABLE_TYPES:
+    if name not in DATA_TYPES:
         with contextlib.suppress(TypeError):
             name = np.dtype(dtype).name
-    if name not in _TABLE_TYPES:
+    if name not in DATA_TYPES:
         raise TypeError(f"dtype must be float32, float16, bfloat16 or float64, but got {name}")
     return name
 

@@ -61,6 +61,7 @@ def info() -> dict[str, Any]:
     """What was compiled, and what will run here.
 
     The keys are ``version``, ``cpu_isa`` (in use), ``cpu_isas`` and ``cuda_architectures``
-    (compiled), ``cuda_devices`` and ``num_threads``.
+    (compiled), ``cuda_devices``, ``num_threads``, and ``cutlass``: its version, or None in a build
+    whose `Rope.project` always runs as two steps.
     """
     return _core.info()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ropekit import _core, _routes
+from ropekit import _core, _project, _routes
 from ropekit._arrays import Array
 from ropekit._rope_settings import RopeSettings
 from ropekit._stages import Norm, Store
@@ -48,6 +48,61 @@ class Rope(RopeSettings):
             out, out_scale, norm, store,
             q, k, layout, positions, offsets, cu_seqlens, adjoint, inplace, self, seq_len,
         )  # fmt: skip
+
+    def project(
+        self,
+        x: Array,
+        weight: Array,
+        *,
+        heads: tuple[int, int],
+        bias: Array | None = None,
+        positions: Array | None = None,
+        offsets: int | Array | None = None,
+        cu_seqlens: Array | None = None,
+        seq_len: int | None = None,
+        norm: Norm | None = None,
+        store: Store | None = None,
+    ) -> tuple[Array, Array, Array]:
+        """``(q, k, v)`` from the QKV projection of x, with q and k normalised and rotated.
+
+        On Hopper this is one kernel where that is faster. Otherwise it is the array library's
+        matrix product and then a call of this Rope, whose other arguments it takes.
+
+        Args:
+            x: ``[tokens, hidden]`` or ``[batch, sequence, hidden]``. The results have those token
+                dimensions, and then ``[heads, head_dim]``.
+            weight: ``[(q_heads + 2 * k_heads) * head_dim, hidden]``, in the order q, k, v.
+            heads: ``(q_heads, k_heads)``.
+            bias: One value for each row of ``weight``.
+            store: Has a ``v_cache`` and no ``v``. k and v then go only to the caches, and come
+                back as None.
+        """
+        projection = _project.checked(
+            self, x, weight, bias, heads, norm, store,
+            positions=positions, offsets=offsets, cu_seqlens=cu_seqlens, seq_len=seq_len,
+        )  # fmt: skip
+        return _project.project(projection)
+
+    def can_fuse(
+        self,
+        x: Array,
+        weight: Array,
+        *,
+        heads: tuple[int, int],
+        bias: Array | None = None,
+        positions: Array | None = None,
+        offsets: int | Array | None = None,
+        cu_seqlens: Array | None = None,
+        seq_len: int | None = None,
+        norm: Norm | None = None,
+        store: Store | None = None,
+    ) -> bool:
+        """Whether `project` with these arguments would be one kernel. Nothing is computed."""
+        projection = _project.checked(
+            self, x, weight, bias, heads, norm, store,
+            positions=positions, offsets=offsets, cu_seqlens=cu_seqlens, seq_len=seq_len,
+        )  # fmt: skip
+        return _project.can_fuse(projection)
 
     def tables(
         self, positions: Array, *, dtype: Any = None, seq_len: int | None = None

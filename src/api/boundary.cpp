@@ -10,12 +10,12 @@ namespace {
 // A fixed buffer, so that reporting a failed allocation needs no allocation.
 thread_local char last_message[2048];
 
-ropekit_status report(ropekit_status status, const char* message) {
+}  // namespace
+
+ropekit_status report(ropekit_status status, const char* message) noexcept {
   (void)std::snprintf(last_message, sizeof last_message, "%s", message);
   return status;
 }
-
-}  // namespace
 
 ropekit_status report_current_exception() noexcept {
   try {

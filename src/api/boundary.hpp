@@ -9,7 +9,9 @@
 
 namespace ropekit::api {
 
-// Stores the message of the exception being handled, and returns its status.
+// Stores the message for ropekit_last_error, and returns the status.
+ropekit_status report(ropekit_status status, const char* message) noexcept;
+// The same for the exception being handled.
 ropekit_status report_current_exception() noexcept;
 
 template <class Body>
@@ -44,6 +46,7 @@ ROPEKIT_FIRST_ENDED_WITH(ropekit_call, parallel_for);
 ROPEKIT_FIRST_ENDED_WITH(ropekit_tables, grid_width);
 ROPEKIT_FIRST_ENDED_WITH(ropekit_shift, parallel_for);
 ROPEKIT_FIRST_ENDED_WITH(ropekit_gradients, workspace_bytes);
+ROPEKIT_FIRST_ENDED_WITH(ropekit_projection, v_out);
 ROPEKIT_FIRST_ENDED_WITH(ropekit_info, num_threads);
 ROPEKIT_FIRST_ENDED_WITH(ropekit_scaling, partial_rotary_factor);
 ROPEKIT_FIRST_ENDED_WITH(ropekit_rope_settings, axial_widths_count);

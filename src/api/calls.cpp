@@ -5,6 +5,7 @@
 #include "core/validate.hpp"
 #include "cpu/backend.hpp"
 #include "cuda/backend.hpp"
+#include "cuda/projection/project.hpp"
 #include "frequencies/rope.hpp"
 
 namespace ropekit::api {
@@ -77,6 +78,20 @@ ropekit_status ropekit_rope_apply(const ropekit_rope* rope, const ropekit_call* 
     const Call known(call);
     rotate(RopeAngles(rope, known.seq_len), known);
   });
+}
+
+ropekit_status ropekit_rope_project(const ropekit_rope* rope, const ropekit_projection* projection,
+                                    const ropekit_call* call) {
+  const char* reason = nullptr;
+  const ropekit_status status = guarded([&] {
+    const Call known(call);
+    core::Job job;
+    const core::Projection product = core::validate_projection(
+        RopeAngles(rope, known.seq_len), read_struct(projection, "projection"), known, job);
+    reason = gpu::project(job, product, known.runs());
+  });
+  // This is the usual answer in a decode step, so it must not cost an exception.
+  return reason != nullptr ? report(ROPEKIT_NOT_FUSED, reason) : status;
 }
 
 ropekit_status ropekit_rope_device_frequencies(const ropekit_rope* rope, int64_t seq_len,

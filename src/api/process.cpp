@@ -3,6 +3,7 @@
 #include "cpu/isa.hpp"
 #include "cpu/threads.hpp"
 #include "cuda/device.hpp"
+#include "cuda/projection/gemm.hpp"
 
 using namespace ropekit;
 using namespace ropekit::api;
@@ -48,6 +49,7 @@ ropekit_status ropekit_get_info(ropekit_info* info) {
                   .cpu_isas = cpu::compiled_isas(),
                   .cuda_architectures = gpu::architectures(),
                   .cuda_devices = gpu::device_count(),
-                  .num_threads = cpu::thread_count()});
+                  .num_threads = cpu::thread_count(),
+                  .cutlass_version = gpu::cutlass_version()});
   });
 }

@@ -7,6 +7,7 @@
 #include "bindings/names.hpp"
 #include "bindings/record.hpp"
 #include "core/error.hpp"
+#include "core/projection.hpp"
 #include "ropekit/ropekit.hpp"
 
 namespace nb = nanobind;
@@ -130,7 +131,9 @@ bool is_zero_dimensional(const ropekit_tensor& array) {
 
 // The core takes an offset for each sequence, or beside positions for each token.
 void broadcast_offsets(ropekit_call& call) {
-  const bool packed = call.q.ndim == 3 && call.layout != ROPEKIT_BSD;
+  const bool packed = call.layout == ROPEKIT_NO_LAYOUT
+                          ? call.q.ndim == 3
+                          : call.layout == ROPEKIT_THD || call.layout == ROPEKIT_HTD;
   if (call.positions.dtype != ROPEKIT_NO_DTYPE) {
     constexpr std::array<int64_t, 2> kOnes{1, 1};
     broadcast(call.offsets, std::span(kOnes).first(packed ? 1 : 2));
@@ -229,7 +232,7 @@ ropekit_norm norm_of(const Fields& record) {
 }
 
 ropekit_store store_of(const Fields& record) {
-  core::require(record.has<"v">() || !record.has<"v_scale">(),
+  core::require(record.has<"v">() || record.has<"v_cache">() || !record.has<"v_scale">(),
                 "v_scale needs v, which was not given");
   ropekit_store store{.struct_size = sizeof(ropekit_store),
                       .k_cache = record.view<"k_cache">(Use::write),
@@ -295,6 +298,45 @@ nb::tuple backward(nb::handle fields, nb::handle q_out_grad, nb::handle k_out_gr
       allocate_like(record.get<"k_bias">(), norm.k_bias, "k_bias", grads.k_bias_grad));
   without_gil([&] { return ropekit_norm_backward(angles.rope(), angles.tables(), &call, &grads); });
   return results;
+}
+
+// The record has x in the place of q. Without `results`, this only asks. Returns whether it fuses.
+bool project(nb::handle fields, nb::handle weight, nb::handle bias, int64_t q_heads,
+             int64_t k_heads, nb::handle results) {
+  const Record call_record(fields);
+  const Fields record(call_record);
+  const Tensor x = record.view<"q">(Use::read, "x");
+  const Angles angles(record);
+  ropekit_call call = call_of(record, x, {});
+  call.q = {};
+  call.layout = ROPEKIT_NO_LAYOUT;
+  ropekit_norm norm;
+  ropekit_store store;
+  if (has_norm(record)) call.norm = &(norm = norm_of(record));
+  if (record.has<"k_cache">()) call.store = &(store = store_of(record));
+  ropekit_projection projection{.struct_size = sizeof projection,
+                                .x = x,
+                                .weight = view_of(weight, "weight"),
+                                .bias = view_of(bias, "bias"),
+                                .q_heads = q_heads,
+                                .k_heads = k_heads};
+  if (results.is_none()) {
+    call.flags = ROPEKIT_VALIDATE_ONLY;
+  } else {
+    call.q_out = view_of(results[0], "q_out", Use::write);
+    call.k_out = view_of(results[1], "k_out", Use::write);
+    projection.v_out = view_of(results[2], "v_out", Use::write);
+  }
+
+  bool fused = false;
+  without_gil([&] {
+    const ropekit_status status = ropekit_rope_project(angles.rope(), &projection, &call);
+    fused = status == ROPEKIT_OK;
+    return status == ROPEKIT_NOT_FUSED ? ROPEKIT_OK : status;
+  });
+  if (fused && !results.is_none())
+    mark_written(std::array{record.get<"k_cache">(), record.get<"v_cache">()});
+  return fused;
 }
 
 void shift_keys(const Rope& rope, nb::handle k_cache, nb::handle slots, nb::handle delta,
@@ -375,6 +417,8 @@ void bind_calls(nb::module_& module) {
     return rotate(Record(call), none);
   });
   module.def("norm_backward", backward, some, some, any, nb::arg().none() = nb::none());
+  module.def("project", project, some, some, any, some, some, any);
+  module.attr("MIN_FUSED_TOKENS") = core::kMinFusedTokens;
   module.def("shift", shift_keys, some, any, any, any, any);
   module.def("tables", fill_tables, some, some, some, some, any);
 }

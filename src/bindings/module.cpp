@@ -53,6 +53,8 @@ nb::dict info() {
   result["cpu_isas"] = nb::str(facts.cpu_isas).attr("split")();
   result["cuda_architectures"] = nb::str(facts.cuda_architectures).attr("split")();
   result["cuda_devices"] = facts.cuda_devices;
+  result["cutlass"] =
+      *facts.cutlass_version != '\0' ? nb::object(nb::str(facts.cutlass_version)) : nb::none();
   result["num_threads"] = facts.num_threads;
   return result;
 }

@@ -56,6 +56,8 @@ struct NamedTensor {
 void add_operand(JobBuilder& builder, OperandIndex index, NamedTensor in, NamedTensor out);
 void add_result_scales(JobBuilder& builder, const ropekit_call& call);
 void add_store(JobBuilder& builder, const ropekit_store& store);
+// The same without the store's v, for operands that are known already.
+void add_caches(JobBuilder& builder, const ropekit_store& store);
 void add_slots(JobBuilder& builder, const ropekit_tensor& slots, const ropekit_tensor& cache);
 View paged_view(const ropekit_tensor& cache, const char* name);
 void add_workspace(JobBuilder& builder, ropekit_tensor& view, void* data, size_t bytes,

@@ -91,8 +91,7 @@ class TokenLookup {
       info.action = TokenAction::copy;
     };
     if (uses(kTables)) {
-      check_row(info.position, problem_.tables[0].rows, fail);
-      if (unlikely(uses(kSecondTable))) check_row(position(info, 1), problem_.tables[1].rows, fail);
+      check_rows(info, fail);
     } else if (unlikely(uses(kFractional | kMaxLength))) {
       check_every_axis(info, fail);
     }
@@ -178,6 +177,14 @@ class TokenLookup {
   ROPEKIT_INLINE static void check_row(int64_t row, int64_t rows, const Fail& fail) {
     if (static_cast<uint64_t>(row) >= static_cast<uint64_t>(rows))
       fail(Fault::Kind::position, row, rows);
+  }
+
+  template <class Fail>
+  ROPEKIT_INLINE void check_rows(const TokenInfo& info, const Fail& fail) const {
+    if constexpr (Path::allows(kTables)) {  // else the Problem need have none
+      check_row(info.position, problem_.tables[0].rows, fail);
+      if (unlikely(uses(kSecondTable))) check_row(position(info, 1), problem_.tables[1].rows, fail);
+    }
   }
 
   template <class Fail>

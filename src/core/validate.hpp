@@ -4,6 +4,7 @@
 
 #include "core/angles.hpp"
 #include "core/norm_backward.hpp"
+#include "core/projection.hpp"
 
 namespace ropekit::core {
 
@@ -21,6 +22,8 @@ TableOutput validate_table_output(const AngleSource& source, const ropekit_tenso
                                   const ropekit_tensor& cos, const ropekit_tensor& sin, Job& job);
 NormBackward validate_norm_backward(const AngleSource& source, const ropekit_call& call,
                                     const ropekit_gradients& gradients, Job& job);
+Projection validate_projection(const AngleSource& source, const ropekit_projection& projection,
+                               const ropekit_call& call, Job& job);
 size_t shift_workspace_bytes(const ropekit_shift& shift);
 size_t norm_backward_workspace_bytes(const ropekit_call& call);
 

@@ -59,11 +59,6 @@ void add_values(JobBuilder& builder, const ropekit_store& store) {
   require_type_of_q(builder.problem, {store.v, "v"});
   const int64_t head_size = store.v_cache.ndim == 4 ? store.v_cache.shape[3] : 0;
   builder.problem.operands[kV] = builder.layout.with_head_size(head_size).operand(store.v, "v");
-  add_cache(builder, kV, {store.v_cache, "v_cache"}, store.v_scale, {store.v_scales, "v_scale"});
-  require(store.v_cache.shape[0] == store.k_cache.shape[0] &&
-              store.v_cache.shape[1] == store.k_cache.shape[1],
-          "v_cache must have the pages of k_cache, ", shape_of(store.k_cache), ", but has shape ",
-          shape_of(store.v_cache));
 }
 
 }  // namespace
@@ -115,8 +110,19 @@ void add_store(JobBuilder& builder, const ropekit_store& store) {
   require(given(store.v) == given(store.v_cache), "v and v_cache must be given together, but only ",
           given(store.v) ? "v" : "v_cache", " was");
   require(given(store.v) || !given(store.v_scales), "v_scale needs v, which was not given");
-  add_cache(builder, kK, {store.k_cache, "k_cache"}, store.k_scale, {store.k_scales, "k_scale"});
   if (given(store.v)) add_values(builder, store);
+  add_caches(builder, store);
+}
+
+void add_caches(JobBuilder& builder, const ropekit_store& store) {
+  add_cache(builder, kK, {store.k_cache, "k_cache"}, store.k_scale, {store.k_scales, "k_scale"});
+  if (given(store.v_cache)) {
+    add_cache(builder, kV, {store.v_cache, "v_cache"}, store.v_scale, {store.v_scales, "v_scale"});
+    require(store.v_cache.shape[0] == store.k_cache.shape[0] &&
+                store.v_cache.shape[1] == store.k_cache.shape[1],
+            "v_cache must have the pages of k_cache, ", shape_of(store.k_cache), ", but has shape ",
+            shape_of(store.v_cache));
+  }
   add_slots(builder, store.slots, store.k_cache);
   builder.set(kStore);
 }

@@ -62,9 +62,13 @@ const ContextState& state_of(const ContextGuard& context, int32_t device) {
 
   const RelaxedCapture relaxed;
   ContextState state{.id = context.id(), .device = device, .next = contexts.load()};
-  succeed(
-      cudaDeviceGetAttribute(&state.traits.multiprocessors, cudaDevAttrMultiProcessorCount, device),
-      "describe the device");
+  const auto attribute = [&](cudaDeviceAttr name) {
+    int value = 0;
+    succeed(cudaDeviceGetAttribute(&value, name, device), "describe the device");
+    return value;
+  };
+  state.traits = {.multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
+                  .is_hopper = attribute(cudaDevAttrComputeCapabilityMajor) == 9};
   // Code built for an older architecture has no wait instruction, even when a newer GPU runs it.
   const char* setting = std::getenv("ROPEKIT_DEPENDENT_LAUNCH");
   state.dependent_launch =
@@ -98,8 +102,13 @@ void check_device_index(int32_t device) {
                 device);
 }
 
-std::vector<const void*>& registered_kernels() {
-  static std::vector<const void*> kernels;
+struct RegisteredKernel {
+  const void* entry;
+  bool needs_hopper;
+};
+
+std::vector<RegisteredKernel>& registered_kernels() {
+  static std::vector<RegisteredKernel> kernels;
   return kernels;
 }
 
@@ -136,6 +145,12 @@ void Launcher::fill_bytes(void* data, int value, size_t bytes) const {
 }
 
 void Launcher::start(const void* kernel, const LaunchShape& shape, const void* parameter) const {
+  constexpr uint32_t kDefaultSharedBytes = 48 * 1024;
+  if (shape.shared_bytes > kDefaultSharedBytes) {
+    succeed(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                 static_cast<int>(shape.shared_bytes)),
+            "reserve shared memory");
+  }
   cudaLaunchAttribute early_start{};
   early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   early_start.val.programmaticStreamSerializationAllowed = 1;
@@ -158,8 +173,8 @@ int device_count() {
 
 const char* architectures() { return ROPEKIT_CUDA_ARCHITECTURES; }
 
-bool register_kernel(const void* kernel) noexcept {
-  registered_kernels().push_back(kernel);
+bool register_kernel(const void* kernel, bool needs_hopper) noexcept {
+  registered_kernels().push_back({kernel, needs_hopper});
   return true;
 }
 
@@ -169,8 +184,9 @@ void preload(int32_t device) {
   const Launcher launcher(device, nullptr);
   const RelaxedCapture relaxed;
   cudaFuncAttributes attributes{};
-  for (const void* kernel : registered_kernels()) {
-    succeed(cudaFuncGetAttributes(&attributes, kernel), "load a kernel");
+  for (const auto& [entry, needs_hopper] : registered_kernels()) {
+    if (needs_hopper && !launcher.traits().is_hopper) continue;
+    succeed(cudaFuncGetAttributes(&attributes, entry), "load a kernel");
   }
 }
 

@@ -43,7 +43,7 @@ int device_count();  // 0 without a driver
 const char* architectures();
 
 // Returns true, so that it can initialise a static variable.
-bool register_kernel(const void* kernel) noexcept;
+bool register_kernel(const void* kernel, bool needs_hopper = false) noexcept;
 // Loads the registered kernels. A negative `device` stands for the current one.
 void preload(int32_t device);
 

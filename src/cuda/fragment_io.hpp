@@ -103,11 +103,9 @@ ROPEKIT_INLINE void prefetch([[maybe_unused]] const void* address) {
 #endif
 }
 
-// Constant-memory loads serialise when lanes read different addresses. A generic pointer to the
-// kernel's parameter makes this one coalesced load.
 template <class T>
 ROPEKIT_INLINE T load_parameter_by_lane(const T* parameter) {
-  return *core::opaque(parameter);
+  return *device::detail::as_generic(parameter);
 }
 
 }  // namespace ropekit::gpu

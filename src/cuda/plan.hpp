@@ -36,6 +36,7 @@ struct LaunchShape {
 
 struct DeviceTraits {
   int multiprocessors;
+  bool is_hopper = false;
 };
 
 inline constexpr uint32_t kWarp = 32;

@@ -11,3 +11,17 @@ if(ROPEKIT_HAS_CUDA)
 else()
   target_sources(ropekit_objects PRIVATE src/cuda/absent.cpp)
 endif()
+
+target_sources(ropekit_objects PRIVATE src/cuda/projection/epilogue.cpp src/cuda/projection/plan.cpp
+                                       src/cuda/projection/project.cpp)
+if(TARGET ropekit_cutlass)
+  # A target of its own, since it is compiled for one architecture alone.
+  add_library(ropekit_projection OBJECT src/cuda/projection/gemm.cu)
+  set_target_properties(ropekit_projection PROPERTIES CUDA_ARCHITECTURES OFF)
+  target_include_directories(ropekit_projection PRIVATE include src)
+  target_link_libraries(ropekit_projection PRIVATE ropekit_flags ropekit_cutlass)
+  set(ROPEKIT_PROJECTION_OBJECTS $<TARGET_OBJECTS:ropekit_projection>)
+  target_link_libraries(ropekit_objects INTERFACE ${ROPEKIT_PROJECTION_OBJECTS})
+else()
+  target_sources(ropekit_objects PRIVATE src/cuda/projection/absent.cpp)
+endif()

@@ -71,6 +71,23 @@ def test_a_whole_model_runs_stock_patched_and_at_the_floor(name, device, monkeyp
     assert all(trial.measure(case)["us"] > 0 for trial in trials)
 
 
+@pytest.mark.parametrize("name", ["llama3-1b-qkv-1024", "gemma3-12b-qkv-300"])
+def test_each_way_to_project_matches_float64(name, device):
+    from bench.implementations import projection
+
+    case = GPU_CASES[name].cut()
+    for trial in projection.VARIANTS.values():
+        assert 0 < trial.error(case, device) <= reference.tolerance(case)
+
+
+def test_a_prefill_is_the_same_either_way(device):
+    from bench.implementations import projection
+
+    step, rope, x = projection._start(GPU_CASES["qwen3-0.6b-prefill-2048"].cut(), device)
+    block = projection._Block(step, rope)
+    assert reference.relative_error(block.run("project", x), block.run("two_steps", x)) < 2**-6
+
+
 def test_the_share_is_of_the_way_from_stock_to_the_floor():
     name, times = "qwen3-8b-forward-8192", {"stock": 30.0, "patched": 27.0, "floor": 26.0}
     records = [Record(name, f"model/{v}", "ok", figures={"us": us}) for v, us in times.items()]

@@ -51,13 +51,13 @@ def test_smollm2_fails_on_a_wrong_rotation(offline, monkeypatch):
 
 def test_paged_decode_gives_transformers_logits_with_one_call_per_layer(monkeypatch, capsys):
     calls = []
-    call = ropekit.Rope.__call__
+    call = ropekit.Rope.project
 
     def counted(self, *args, **kwargs):
         calls.append({"norm", "store"} <= kwargs.keys())
         return call(self, *args, **kwargs)
 
-    monkeypatch.setattr(ropekit.Rope, "__call__", counted)
+    monkeypatch.setattr(ropekit.Rope, "project", counted)
     load_example("paged_decode").main(steps=7)
     assert calls == [True] * 7 * 3
     assert "Decoded 7 tokens" in capsys.readouterr().out

@@ -142,12 +142,13 @@ def test_the_static_library_links_with_and_without_openmp(library, tmp_path):
     """It is archived from the shared library's objects. Make's `fast` targets compile nothing."""
     if not shutil.which("make"):
         pytest.skip("needs make")
-    tree, objects = tmp_path / "tree", "CMakeFiles/ropekit_objects.dir"
+    tree = tmp_path / "tree"
     ignored = shutil.ignore_patterns("*.make", "*.cmake", "*.d", "*.internal", "*.ts")
-    shutil.copytree(library / objects, tree / objects, ignore=ignored)
+    for objects in library.glob("CMakeFiles/ropekit_*.dir"):
+        shutil.copytree(objects, tree / "CMakeFiles" / objects.name, ignore=ignored)
     cache = (library / "CMakeCache.txt").read_text()
     inherited = re.findall(
-        r"(?m)^(?:ROPEKIT_CUDA|CMAKE_CUDA_ARCHITECTURES|Python_EXEC\w+):.*", cache
+        r"(?m)^(?:ROPEKIT_CU\w+|CMAKE_CUDA_ARCHITECTURES|Python_EXEC\w+):.*", cache
     )
 
     def build(*options, targets):
@@ -210,6 +211,23 @@ def test_get_include_finds_the_headers_in_a_checkout_and_in_a_wheels_files(libra
     assert_serves_cpp17(Path(include), tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("compiler", "options", "asks"),
+    [
+        (sys.executable, "", True),
+        ("no-such-nvcc", "", False),
+        (sys.executable, "-DROPEKIT_CUDA=OFF", False),
+        (sys.executable, "-DROPEKIT_CUTLASS_DIR=/cutlass", False),
+    ],
+    ids=["nvcc", "no nvcc", "CPU only", "a path"],
+)
+def test_pip_fetches_cutlass_only_for_a_build_that_uses_it(compiler, options, asks):
+    pytest.importorskip("scikit_build_core")
+    code = "from scripts.build_backend import *; print(get_requires_for_build_wheel())"
+    printed = run(sys.executable, "-c", code, cwd=ROOT, CUDACXX=compiler, CMAKE_ARGS=options)
+    assert ("nvidia-cutlass" in printed) == asks
+
+
 def environment_with(folder, *requirements, **variables):
     run(sys.executable, "-m", "venv", folder, PYTHONPATH=None)
     run(folder / "bin/pip", "install", "--no-compile", *requirements, PYTHONPATH=None, **variables)
@@ -248,7 +266,8 @@ def test_a_wheel_from_the_sdist_works_alone_and_under_two_torch_versions(tmp_pat
     (wheel,) = (tmp_path / "dist").glob("*.whl")
     programs = environment_with(tmp_path / "env", wheel)
     assert_works(programs)
-    assert ("sm_90" in run_as_a_user(programs, "ropekit", "info")) == bool(shutil.which("nvcc"))
+    facts = run_as_a_user(programs, "ropekit", "info")
+    assert ("sm_90" in facts) == ("CUTLASS 4.2" in facts) == bool(shutil.which("nvcc"))
 
     # DLPack's exchange API came with torch 2.10.
     for version in ("2.4.*", "2.11.*"):

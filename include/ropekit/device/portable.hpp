@@ -61,6 +61,16 @@ ROPEKIT_INLINE To bit_cast(const From& from) {
   return to;
 }
 
+// Constant-memory loads serialise when lanes read different addresses. Through a generic pointer to
+// a kernel's parameter, they are one coalesced load.
+template <class T>
+ROPEKIT_INLINE const T* as_generic(const T* parameter) {
+#if defined(__CUDA_ARCH__)
+  asm("" : "+l"(parameter));
+#endif
+  return parameter;
+}
+
 // A product that is rounded before it is used. nvcc would otherwise fuse it with a later sum, and
 // change the bits. A host compiler needs -ffp-contract=off for the same promise.
 template <class A, class B>

@@ -10,6 +10,7 @@ from ropekit._cli.report import Report
 
 def run(arguments: Namespace) -> Report:
     facts = ropekit.info()
+    cutlass = facts["cutlass"]
     report = Report(facts)
     report.say(f"ropekit {facts['version']}", "bold")
     report.table(
@@ -17,6 +18,7 @@ def run(arguments: Namespace) -> Report:
             ["CPU kernels", f"{facts['cpu_isa']} in use, of {', '.join(facts['cpu_isas'])}"],
             ["CPU threads", str(facts["num_threads"])],
             ["CUDA kernels", ", ".join(facts["cuda_architectures"]) or "not compiled"],
+            ["fused projection", f"CUTLASS {cutlass}" if cutlass else "not compiled"],
             ["usable GPUs", str(facts["cuda_devices"])],
         ]
     )

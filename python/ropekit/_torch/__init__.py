@@ -11,6 +11,7 @@ op_autograd  the ops' autograd kernels
 derivatives  what autograd then computes, mostly with the kernels
 composed     the call and its derivatives in PyTorch operations
 operands     q or k alone, and their heads, windows and norms
+projection   Rope.project under autocast and in a compiled program
 batching     vmap
 sharding     DTensor
 onnx         torch.onnx.export

@@ -18,6 +18,7 @@ from ropekit._torch import autograd, derivatives, internals, onnx, ops
 from ropekit._torch.autograd import need_gradient, refuse_gradient
 from ropekit._torch.internals import below_autograd
 from ropekit._torch.operands import narrowed, operands_of
+from ropekit._torch.projection import WRITTEN, project_op
 from ropekit._torch.schemas import INPUTS, ROTATE, WRITE, rope_of
 
 # Looking for tangents is slow, so the ops do it only inside a dual level. But a compiled graph
@@ -135,14 +136,14 @@ def _write_kernel(*values: Any) -> None:
         write_by_copy(call)
 
 
-def _without_derivative(op: Any, name: str, written: int = 0) -> Callable[..., Any]:
+def _without_derivative(op: Any, name: str, written: slice = slice(0)) -> Callable[..., Any]:
     def kernel(*values: Any) -> Any:
         if need_gradient(values) or _have_tangent(values):
             refuse_gradient(name)
         if op is ops.tables and onnx.is_exporting():
             positions, seq_len, spec, dtype = values
             return onnx.tables(rope_of(spec), positions, dtype, seq_len, onnx.built_constant)
-        with writing(*values[:written]):
+        with writing(*values[written]):
             return below_autograd(op, *values)
 
     return kernel
@@ -155,6 +156,7 @@ def register() -> None:
         (ops.write_op, _write_kernel),
         (ops.norm_backward, _without_derivative(ops.norm_backward, "the norm's backward pass")),
         (ops.tables, _without_derivative(ops.tables, "tables(positions)")),
-        (ops.shift_, _without_derivative(ops.shift_, "shift", written=1)),
+        (ops.shift_, _without_derivative(ops.shift_, "shift", slice(1))),
+        (project_op, _without_derivative(project_op, "a compiled project", WRITTEN)),
     ):
         ops.LIBRARY.impl(op, kernel, "Autograd")

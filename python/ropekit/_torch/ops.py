@@ -21,7 +21,7 @@ from ropekit._torch.schemas import ROTATE, WRITE, Signature, rope_of
 LIBRARY: Any = torch.library.Library("ropekit", "DEF")  # type: ignore[no-untyped-call]
 
 
-def _define(
+def define(
     name: str, parameters: str, results: str, kernel: Callable[..., Any], fake: Callable[..., Any]
 ) -> Any:
     LIBRARY.define(f"{name}({parameters}) -> {results}", tags=(torch.Tag.pt2_compliant_tag,))
@@ -46,6 +46,11 @@ def _define(
     return op
 
 
+def has_dtensor(arguments: tuple[Any, ...]) -> bool:
+    # Importing the class would cost programs that never use it most of a second.
+    return "DTensor" in [type(value).__name__ for value in arguments if isinstance(value, Tensor)]
+
+
 def _empty_like(tensor: Array) -> Array:
     return None if tensor is None else torch.empty_like(tensor)
 
@@ -55,7 +60,7 @@ def padded(q: Tensor, k: Array) -> tuple[Tensor, Tensor]:
     return q, torch.empty(0, dtype=q.dtype, device=q.device) if k is None else k
 
 
-rotate_op = _define(
+rotate_op = define(
     "rotate",
     ROTATE.text,
     "(Tensor, Tensor)",
@@ -68,7 +73,7 @@ def _write(*values: Any) -> None:
     _core.rotate(WRITE.call_of(values))
 
 
-write_op = _define("rotate_", WRITE.text, "()", _write, lambda *values: None)
+write_op = define("rotate_", WRITE.text, "()", _write, lambda *values: None)
 # PyTorch's own rule for these fails on optional outputs. The extension refuses them by name.
 LIBRARY.impl(write_op, torch.library.fallthrough_kernel, "Negative")
 
@@ -85,7 +90,7 @@ def rotate(call: Call) -> Pair:
 
 
 # Inductor drops a clone and saves the original, even if that is a graph input and is overwritten.
-snapshot = _define("snapshot", "Tensor x", "Tensor", torch.clone, torch.empty_like)
+snapshot = define("snapshot", "Tensor x", "Tensor", torch.clone, torch.empty_like)
 
 
 def _with_gradients(values: Sequence[Any]) -> list[Tensor]:
@@ -102,7 +107,7 @@ def _norm_backward(q_grad: Tensor, k_grad: Array, *values: Any) -> list[Tensor]:
     return [grad if grad.dim() == x.dim() else grad.reshape(x.shape) for grad, x in pairs]
 
 
-norm_backward = _define(
+norm_backward = define(
     "norm_backward",
     f"Tensor q_out_grad, Tensor? k_out_grad, {ROTATE.text}",
     "Tensor[]",
@@ -110,7 +115,7 @@ norm_backward = _define(
     lambda q_grad, k_grad, *values: [torch.empty_like(x) for x in _with_gradients(values)],
 )
 
-tables = _define(
+tables = define(
     "tables",
     "Tensor positions, SymInt? seq_len, str rope, ScalarType dtype",
     "(Tensor, Tensor)",
@@ -125,7 +130,7 @@ def _shift(
     _direct.shift(rope_of(rope), k_cache, slots, delta if deltas is None else deltas, seq_len)
 
 
-shift_ = _define(
+shift_ = define(
     "shift_",
     "Tensor(a!) k_cache, Tensor slots, Tensor? deltas, SymInt delta, SymInt? seq_len, str rope",
     "()",

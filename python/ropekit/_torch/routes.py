@@ -20,10 +20,19 @@ from ropekit._arrays import type_name
 from ropekit._call import Call, Pair, replace
 from ropekit._core import DIRECT, OPS
 from ropekit._rope_settings import RopeSettings
-from ropekit._torch import autograd, internals, modules, onnx, ops, schemas
+from ropekit._torch import autograd, internals, modules, onnx, ops, projection, schemas
 from ropekit._torch.arguments import length_of, require_tensor, tensor_of, tensor_or_integer
 
-__all__ = ["DIRECT", "is_dynamo_compiling", "modules", "rotate", "route_of", "shift", "tables"]
+__all__ = [
+    "DIRECT",
+    "is_dynamo_compiling",
+    "modules",
+    "projection",
+    "rotate",
+    "route_of",
+    "shift",
+    "tables",
+]
 
 
 def route_of(arguments: tuple[Any, ...]) -> int:
@@ -40,7 +49,7 @@ def rotate(call: Call) -> Pair:
 
 def rotate_by_ops(call: Call) -> Pair:
     seq_len, call = call.seq_len, schemas.checked(call)
-    if _has_dtensor(call):
+    if ops.has_dtensor(call):
         if call.q_out is not None or call.k_cache is not None:
             _refuse_dtensor("out" if call.k_cache is None else "store")
         from ropekit._torch import sharding
@@ -69,7 +78,7 @@ def rotate_eagerly_by_ops(call: Call) -> Any:
 def tables(rope: RopeSettings, positions: Any, dtype: Any, seq_len: int | None) -> Any:
     if route_of((positions,)) == DIRECT:
         return _direct.tables(rope, positions, dtype, seq_len)
-    if _has_dtensor((positions,)):
+    if ops.has_dtensor((positions,)):
         _refuse_dtensor("tables")
     if not isinstance(dtype, torch.dtype):
         dtype = getattr(torch, type_name(dtype))
@@ -83,16 +92,11 @@ def shift(rope: RopeSettings, k_cache: Any, slots: Any, delta: Any, seq_len: int
     if route_of(arrays) == DIRECT:
         _direct.shift(rope, k_cache, slots, delta, seq_len)
         return
-    if _has_dtensor(arrays):
+    if ops.has_dtensor(arrays):
         _refuse_dtensor("shift")
     k_cache, slots = require_tensor(k_cache, "k_cache"), tensor_of(slots, "slots")
     deltas, delta = tensor_or_integer(delta, "delta")
     ops.shift_(k_cache, slots, deltas, delta, length_of(seq_len), rope._spec)
-
-
-def _has_dtensor(arguments: tuple[Any, ...]) -> bool:
-    # Importing the class would cost programs that never use it most of a second.
-    return "DTensor" in [type(value).__name__ for value in arguments if isinstance(value, Tensor)]
 
 
 def _refuse_dtensor(name: str) -> NoReturn:

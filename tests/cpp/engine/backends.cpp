@@ -5,49 +5,14 @@
 #include "cuda/backend.hpp"
 #include "cuda/schedule.hpp"
 #include "engine/host_runner.hpp"
-#include "frequencies/rope.hpp"
+#include "engine/running.hpp"
 #include "support/gpu.hpp"
-
-#if __has_include(<sanitizer/asan_interface.h>)
-#include <sanitizer/asan_interface.h>
-#else
-#define ASAN_POISON_MEMORY_REGION(address, bytes) ((void)(address), (void)(bytes))
-#define ASAN_UNPOISON_MEMORY_REGION(address, bytes) ((void)(address), (void)(bytes))
-#endif
 
 namespace ropekit::test {
 namespace {
 
-Outcome outcome_of(ropekit_status status, bool recorded = false) {
-  return status == ROPEKIT_OK ? Outcome{} : Outcome{status, ropekit_last_error(), recorded};
-}
-
-// While it lives, AddressSanitizer also catches reads of the junk between tensors.
-class Fence {
- public:
-  explicit Fence(const Memory& memory) : memory_(memory) {
-    ASAN_POISON_MEMORY_REGION(memory.at(0), memory.size());
-    for (const Memory::Range& range : memory.reserved()) {
-      ASAN_UNPOISON_MEMORY_REGION(memory.at(range.first), range.bytes);
-    }
-  }
-  Fence(const Fence&) = delete;
-  Fence& operator=(const Fence&) = delete;
-  ~Fence() { ASAN_UNPOISON_MEMORY_REGION(memory_.at(0), memory_.size()); }
-
- private:
-  const Memory& memory_;
-};
-
 void run_backwards(void* /*pool*/, int64_t count, void (*task)(void*, int64_t), void* work) {
   while (count > 0) task(work, --count);
-}
-
-core::AngleSource source_of(const Arguments& arguments) {
-  const ropekit_rope* rope = arguments.rope.get();
-  if (rope == nullptr) return {&arguments.tables};
-  return {nullptr, &rope->geometry, &rope->short_context,
-          rope->max_length_for_call(arguments.call.seq_len)};
 }
 
 // Every call fills such a GPU, however small it is.

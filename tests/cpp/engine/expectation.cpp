@@ -32,6 +32,14 @@ void Expectation::copies(const ropekit_tensor& from, const ropekit_tensor& to, c
               bytes_of(to.dtype));
 }
 
+void Expectation::forget(const ropekit_tensor& tensor) {
+  const int64_t first = offset_of(tensor);
+  const int64_t last = offset_of(tensor, nth_index(tensor, element_count(tensor) - 1));
+  std::erase_if(elements_, [&](const Element& element) {
+    return first <= element.offset && element.offset <= last;
+  });
+}
+
 bool Expectation::is_expected(const Outcome& outcome) const {
   if (outcome.status == ROPEKIT_OK) return faults_.empty();
   return std::any_of(faults_.begin(), faults_.end(), [&](const Outcome& fault) {

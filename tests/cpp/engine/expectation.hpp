@@ -30,6 +30,8 @@ class Expectation {
     elements_.push_back({offset_of(tensor, index), tensor.dtype, estimate});
   }
   void copies(const ropekit_tensor& from, const ropekit_tensor& to, const Index& index);
+  // Takes back all that `holds` said of the bytes that the tensor spans. Its strides are positive.
+  void forget(const ropekit_tensor& tensor);
   void may_report(ropekit_status status, std::string words) {
     faults_.push_back({status, std::move(words)});
   }

@@ -7,17 +7,12 @@
 #include <gtest/gtest.h>
 
 #include <chrono>
-#include <cstdlib>
 
 #include "engine/backends.hpp"
+#include "engine/running.hpp"
 
 namespace ropekit::test {
 namespace {
-
-int64_t setting(const char* name, int64_t fallback) {
-  const char* text = std::getenv(name);
-  return text != nullptr ? std::stoll(text) : fallback;
-}
 
 // Returns how many cases ran.
 int64_t run_cases(Backend& backend, Size size, int64_t usual_calls) {

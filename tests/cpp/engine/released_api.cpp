@@ -61,6 +61,10 @@ static_assert(requires(const Rope rope, ropekit_rope_settings settings, std::fil
   rope.frequencies(4096);
 });
 
+static_assert(requires(const Rope rope, ropekit_projection projection, ropekit_call call) {
+  { ropekit::project(rope, projection, call) } -> same_as<bool>;
+});
+
 static_assert(requires(const Rope rope, const Tensor x, ropekit_tables given, ropekit_call call,
                        ropekit_shift keys, ropekit_gradients gradients, void* stream) {
   ropekit::apply(given, call);
