@@ -64,7 +64,7 @@ lint: set-up-lint
 tidy: set-up-test
 	$(call configure,tidy,$(extension) $(cpu_tests) -DROPEKIT_EXAMPLES=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON)
 	run-clang-tidy -quiet -p build/tidy -j $(JOBS) \
-	  '^$(CURDIR)/(src|tests|examples|build/tidy/per_isa)/(?!.*/host_(plain|fused|decode|form_decode)\.)' \
+	  '^$(CURDIR)/(src|tests|examples|build/tidy/per_isa)/(?!.*/host_(plain|fused|forms|decode|form_decode)\.)' \
 	  >build/tidy.log 2>&1 || { grep -A3 'error:' build/tidy.log; exit 1; }
 	if nvcc=$$(command -v nvcc); then clang-tidy -quiet src/cuda/device.cpp src/cuda/context.cpp -- -std=c++20 -Iinclude -Isrc \
 	  -isystem "$${nvcc%/*}/../include" '-DROPEKIT_CUDA_ARCHITECTURES=""'; fi

@@ -61,7 +61,7 @@ class Step:
         """Each token's cos and sin, one per pair, in the data's type."""
         cos, sin = cos_and_sin(self.case, self.positions)
         dtype = torch.float32 if self.case.tables_per_head else self.dtype
-        return cos.to(dtype), sin.to(dtype)
+        return cos.to(dtype).contiguous(), sin.to(dtype).contiguous()
 
     @cached_property
     def channel_tables(self) -> Pair:

@@ -63,8 +63,9 @@ inline constexpr Features kRowSums = bit(35);            // a norm's sums go thr
 inline constexpr Features kMultiPassNorm = bit(36);      // a norm group is larger than a block
 inline constexpr Features kUnsharedRotations = bit(37);  // threads cannot share their rotations
 inline constexpr Features kGenericLayout = bit(38);      // of unusual types or strides
+inline constexpr Features kOneHead = bit(39);            // for each thread of a decode step
 
-inline constexpr Features kAllFeatures = bit(39) - 1;
+inline constexpr Features kAllFeatures = bit(40) - 1;
 
 }  // namespace features
 
@@ -85,7 +86,8 @@ struct FastPath {
   ROPEKIT_INLINE static constexpr bool allows(Features any) { return (kAllowed & any) != 0; }
   template <class Problem>
   ROPEKIT_INLINE static bool uses(const Problem& problem, Features any) {
-    return needs(any) || (problem.features & (kAllowed & any)) != 0;
+    // One load serves all tests. Otherwise a GPU would load a byte for each, and wait for it.
+    return needs(any) || (opaque(problem.features) & (kAllowed & any)) != 0;
   }
 };
 

@@ -17,11 +17,12 @@ struct NormStats {
   Real inverse_rms;
 };
 
-struct Norm {
+template <class Scalar>
+struct BasicNorm {
+  Scalar inverse_size;  // of a group
+  Scalar eps;
+  Scalar weight_offset;
   NormOver over;
-  double inverse_size;  // of a group
-  double eps;
-  double weight_offset;
   SharedValues weight;  // not given: 1
   SharedValues bias;
 
@@ -30,12 +31,21 @@ struct Norm {
     return {static_cast<Real>(inverse_size), static_cast<Real>(eps)};
   }
 
-  // What a stored weight multiplies by.
+  template <class To>
+  [[nodiscard]] BasicNorm<To> as() const {
+    const auto to = [](Scalar value) { return static_cast<To>(value); };
+    return {to(inverse_size), to(eps), to(weight_offset), over, weight, bias};
+  }
+
+  // What a stored weight multiplies by, and whether that is just the weight.
+  [[nodiscard]] ROPEKIT_INLINE bool gain_is_weight() const { return weight_offset == 0; }
   template <class Real, class Value>
   [[nodiscard]] ROPEKIT_INLINE Value gain(Value stored_weight) const {
     return stored_weight + static_cast<Real>(weight_offset);
   }
 };
+
+using Norm = BasicNorm<double>;
 
 // Each option is a loop of its own, so that a GPU jumps over it once and not for every value.
 // round(value) rounds to the data's type, and load_biases(array) is called only with kBias.

@@ -22,8 +22,15 @@ ROPEKIT_INLINE constexpr T ceil_div(T a, T b) {
 template <class T>
 ROPEKIT_INLINE T opaque(T value) {
 #if defined(__CUDA_ARCH__)
-  if constexpr (sizeof value == 4) asm("" : "+r"(value));
-  if constexpr (sizeof value == 8) asm("" : "+l"(value));
+  if constexpr (device::detail::kSame<T, float>) {
+    asm("" : "+f"(value));
+  } else if constexpr (device::detail::kSame<T, double>) {
+    asm("" : "+d"(value));
+  } else if constexpr (sizeof value == 4) {
+    asm("" : "+r"(value));
+  } else {
+    asm("" : "+l"(value));
+  }
 #endif
   return value;
 }

@@ -78,7 +78,7 @@ struct BasicTable {
 template <class V>
 struct BasicOutput {
   V rows;
-  double scale;
+  typename V::Scalar scale;
   SharedValues scales;  // in place of `scale`
 
   template <class Real>
@@ -115,7 +115,7 @@ template <class V>
 struct BasicOperand : OperandShape {
   V in;
   BasicOutput<V> outputs[kOutputCount];
-  Norm norm;
+  BasicNorm<typename V::Scalar> norm;
 };
 
 struct ProblemSettings {

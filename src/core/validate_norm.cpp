@@ -66,7 +66,8 @@ void add_operand_norm(JobBuilder& builder, OperandIndex index, NamedTensor weigh
   norm.inverse_size =
       1 / static_cast<double>(norm.over == NormOver::heads ? operand.heads * size : size);
   norm.eps = settings.eps;
-  norm.weight_offset = settings.weight_offset;
+  // Adding -0 changes no bit, so a kernel may leave the sum out.
+  norm.weight_offset = settings.weight_offset == 0 ? -0.0 : settings.weight_offset;
   builder.set(kWeightPerHead, per_head);
   builder.set(kNoWeight, without_weight);
   builder.set(kBias, given(bias.tensor));

@@ -65,6 +65,8 @@ struct Strided {
 };
 
 struct View : Strided<int64_t> {
+  using Scalar = double;  // of the settings beside it
+
   int64_t channel;
 
   template <class Element>
@@ -76,6 +78,8 @@ struct View : Strided<int64_t> {
 // For a GPU's fast paths. A 32-bit stride takes one multiplication and not three, and the smaller
 // parameters take fewer misses in the constant cache.
 struct CompactView : Strided<uint32_t> {
+  using Scalar = float;  // which spares each thread the conversions
+
   template <class Element>
   [[nodiscard]] ROPEKIT_INLINE uint32_t channel_stride() const {
     return sizeof(Element);

@@ -24,6 +24,7 @@ AccessPattern::AccessPattern(const core::Problem& problem) : problem_(problem) {
       add_data(output.rows);
       generic_unless(output.rows.dtype == problem.dtype || element_bytes(output.rows.dtype) == 1);
       generic_unless(output.scales.data == nullptr || is_own_or_float32(output.scales.dtype));
+      generic_unless(static_cast<uint64_t>(output.scales.head) <= UINT32_MAX / core::kMaxHeads);
     }
     add_parameter(operand.norm.weight);
     add_parameter(operand.norm.bias);
@@ -36,10 +37,12 @@ AccessPattern::AccessPattern(const core::Problem& problem) : problem_(problem) {
   if (!problem.uses(core::kTables)) return;
   const auto& [cos, sin, rows] = problem.tables[0];
   generic_unless(is_own_or_float32(cos.dtype) && rows <= UINT32_MAX);
-  for (const core::View* table : {&cos, &sin}) {
-    add_strides(*table);
-    generic_unless(table->channel == element_bytes(table->dtype));
-  }
+  add_strides(cos);
+  add_strides(sin);
+  // One stride between columns goes into the steps of TableColumns.
+  generic_unless(cos.channel == sin.channel &&
+                 static_cast<uint64_t>(cos.channel) <= UINT32_MAX / (2 * core::kMaxPairs) &&
+                 problem.window.pairs <= core::kMaxPairs);
 }
 
 void AccessPattern::add_data(const core::View& view) {
@@ -54,15 +57,22 @@ int AccessPattern::width() const {
   // types.
   const int64_t bytes = element_bytes(problem_.dtype);
   const auto widest = static_cast<int>(kMaxAccessBytes / std::max<int64_t>(bytes, 2));
-  if (alignment_bits_ % widest == 0) return widest;
-  return bytes == 2 && alignment_bits_ % 4 == 0 ? 4 : 1;
+  const uint64_t bits = size_bits_ | (problem_.uses(core::kNorm) ? 0 : address_bits_);
+  if (bits % widest == 0) return widest;
+  return bytes == 2 && bits % 4 == 0 ? 4 : 1;
+}
+
+core::Features AccessPattern::features(int width) const {
+  return features_ | ((address_bits_ & (width - 1)) != 0 ? core::kGenericLayout : 0);
 }
 
 bool AccessPattern::tables_allow(int width) const {
   const auto is_aligned = [&](const core::View& table) {
     const uint64_t bits = reinterpret_cast<uintptr_t>(table.data) |
                           static_cast<uint64_t>(table.outer | table.inner | table.head);
-    return table.data == nullptr || (bits & (width * element_bytes(table.dtype) - 1)) == 0;
+    if (table.data == nullptr) return true;
+    const int64_t bytes = element_bytes(table.dtype);
+    return table.channel == bytes && bits % std::min<int64_t>(width * bytes, kMaxAccessBytes) == 0;
   };
   return is_aligned(problem_.tables[0].cos) && is_aligned(problem_.tables[0].sin);
 }
@@ -73,8 +83,8 @@ void AccessPattern::must_align(const void* data, int32_t dtype, int64_t strides,
   const auto bytes = static_cast<uint64_t>(element_bytes(dtype));
   const uint64_t misalignment =
       (reinterpret_cast<uintptr_t>(data) | static_cast<uint64_t>(strides)) % kMaxAccessBytes;
-  alignment_bits_ |= misalignment >> std::countr_zero(bytes);
-  if (channel_stride != static_cast<int64_t>(bytes)) must_divide(1);
+  address_bits_ |= misalignment >> std::countr_zero(bytes);
+  if (channel_stride != static_cast<int64_t>(bytes)) address_bits_ |= 1;
 }
 
 void AccessPattern::add_strides(const core::View& view) {

@@ -12,15 +12,17 @@ class AccessPattern {
   // A further tensor that is moved in Fragments.
   void add_data(const core::View& view);
 
-  // The widest Vec that is compiled and that every tensor allows, in elements.
+  // The widest Vec that is compiled and that every tensor allows, in elements. The order of a
+  // norm's sums follows from it, so with a norm only the sizes count, and not the addresses or
+  // strides.
   [[nodiscard]] int width() const;
-  // kFloat32Parameters and kGenericLayout, where they apply.
-  [[nodiscard]] core::Features features() const { return features_; }
+  // kFloat32Parameters and kGenericLayout, where they apply to a kernel with Vecs of `width`.
+  [[nodiscard]] core::Features features(int width) const;
   // Whether the tables can be read in Vecs of `width` too.
   [[nodiscard]] bool tables_allow(int width) const;
 
  private:
-  void must_divide(int64_t elements) { alignment_bits_ |= static_cast<uint64_t>(elements); }
+  void must_divide(int64_t elements) { size_bits_ |= static_cast<uint64_t>(elements); }
   void must_align(const void* data, int32_t dtype, int64_t strides, int64_t channel_stride);
   void add_strides(const core::View& view);
   void add_parameter(const core::SharedValues& values);
@@ -28,7 +30,9 @@ class AccessPattern {
   [[nodiscard]] bool is_own_or_float32(int32_t dtype) const;
 
   const core::Problem& problem_;
-  uint64_t alignment_bits_ = 0;  // the bitwise or of all that the width must divide
+  // Each is the bitwise or of element counts that a width should divide.
+  uint64_t size_bits_ = 0;
+  uint64_t address_bits_ = 0;
   core::Features features_ = 0;
 };
 

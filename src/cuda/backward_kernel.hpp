@@ -260,7 +260,7 @@ struct BackwardKernel {
         Real* head = static_cast<Real*>(workspace.data) + row * workspace.columns + offset +
                      workspace.first_column[work.operand] +
                      int64_t{work.first_head} * call.problem.operands[work.operand].head_size;
-        const auto columns = FragmentAddress<Real, kWidth>::in(
+        const auto columns = FragmentAddress<Real, kWidth, Path>::in(
             reinterpret_cast<char*>(head), sizeof(Real), parameter_channels(pipeline, work));
         Values totals = {};
         if (adds) {

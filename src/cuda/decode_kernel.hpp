@@ -13,19 +13,24 @@ namespace ropekit::gpu {
 template <class T, int kWidth, class Path>
 struct DecodeKernel {
   using Call = KernelArgs<Path, kDecodeMaxPairs>;
-  static constexpr int kHeads = kDecodeHeads;
+  static constexpr int kHeads = Path::needs(kOneHead) ? 1 : kDecodeHeads;
   static constexpr uint32_t kMaxThreads = kDecodeThreads;
-  static constexpr uint32_t kMinBlocks = Path::allows(kTablesPerHead) ? 2 : 1;  // for large calls
+  static constexpr uint32_t kMinBlocks = 1;
+  static constexpr bool kIsLatencyBound = true;
 
   using Pipe = Pipeline<T, kWidth, Path>;
   static constexpr int kWeightHeads = Path::allows(kWeightPerHead) ? kHeads : 1;
 
-  struct State : ForwardState<T, kWidth, kHeads> {
+  struct State : ForwardState<T, kWidth, kHeads, Path> {
     core::TokenAction action;
+    bool may_have_fault;
+    int32_t cache_slot;  // negative: nothing is cached
+    typename Pipe::Address cache;
     RegisterRotations<T, kWidth, kHeads, Path> rotations;
     typename Pipe::Parameter weights[kWeightHeads];
+    typename Pipe::Values gains[kWeightHeads];
     typename Pipe::Parameter biases[kWeightHeads];
-    typename Pipe::ScaleParameter scales[core::kOutputCount][kHeads];
+    RawScale<T> raw_scales[core::kOutputCount][kHeads];
   };
 
   template <class Block>
@@ -48,22 +53,19 @@ struct DecodeKernel {
  private:
   using Action = core::TokenAction;
 
-  ROPEKIT_INLINE static core::Token token_of(const Call& call, const ThreadContext& context) {
-    if (!Path::allows(kTablesPerHead))
-      return {Path::allows(kOuterTokens) ? context.block.z : 0, context.block.x};
-    return call.problem.tokens.at(call.tiling.row_blocks_along_x.quotient(context.block.x));
+  ROPEKIT_INLINE static core::Token token_of(const ThreadContext& context) {
+    return {Path::allows(kOuterTokens) ? context.block.z : 0, context.block.x};
   }
 
   template <class Block>
   ROPEKIT_INLINE static void start(const Call& call, const Block& block,
                                    const ThreadContext& context, State& state) {
-    const core::Token token = token_of(call, context);
-    const uint32_t row_block =
-        Path::allows(kTablesPerHead) ? row_block_of(call.tiling, context) : context.block.y;
+    const core::Token token = token_of(context);
+    const uint32_t heads_per_thread = Path::uses(call.problem, kOneHead) ? 1 : kHeads;
     state.rotations.load_frequencies(call, context.thread.x);
     const ThreadWork& work = state.work =
-        find_work<kWidth, Path>(call.problem, call.tiling, kHeads, context.thread.x,
-                                row_block * context.block_size.y + context.thread.y);
+        find_work<kWidth, Path>(call.problem, call.tiling, heads_per_thread, context.thread.x,
+                                context.block.y * context.block_size.y + context.thread.y);
     const Pipe pipeline(call.problem, work);
     const auto lookup = core::lookup<Path>(call.problem);
     typename Pipe::Address input = pipeline.input(token);
@@ -75,16 +77,54 @@ struct DecodeKernel {
     const auto pending = lookup.load(token);
     if (!Path::allows(kCuSeqlens) || pending.info.action == Action::rotate)
       state.rotations.load_axis_positions(call.problem, pending.info);
-    if (pipeline.uses(kSlots)) state.slot = call.problem.slots.given.load_index(token);
+    state.slot =
+        pipeline.uses(kStore) ? call.problem.slots.given.load_index(token) : core::RawIndex{};
     ROPEKIT_UNROLL
     for (int head = 0; head < kHeads; ++head)
-      state.data[head] = head < work.heads ? pipeline.load(input, head) : typename Pipe::Data{};
+      state.data[head] = pipeline.load_or_zeros(input, head);
     if (work.heads > 0) load_parameters(pipeline, state);
+    read_settings(call, pipeline, state);
 
+    // Without a branch here, the assembler makes some of these loads wait for the first ones.
+    if (Path::allows(kStore) && work.heads <= 0) return;
     const core::TokenInfo info = lookup.resolve(pending);
     state.action = info.action;
     if (!Path::needs(kTables) || (info.action == Action::rotate && work.heads > 0))
       state.rotations.find(call.problem, work, info);
+    if (pipeline.uses(kNorm)) {
+      ROPEKIT_UNROLL
+      for (int head = 0; head < kWeightHeads; ++head)
+        pipeline.find_gains(head, {}, &state.weights[head], state.gains[head]);
+    }
+    find_slot(call, pipeline, token, state);
+  }
+
+  // Just before their use, where the compiler would read them, no load would hide their latency.
+  ROPEKIT_INLINE static void read_settings(const Call& call, const Pipe& pipeline, State& state) {
+    const auto& operand = call.problem.operands[state.work.operand];
+    compute_now(state.result.first, operand.outputs[core::kResult].rows.head);
+    if (Path::allows(kNorm)) compute_now(operand.norm.inverse_size, operand.norm.eps);
+    if (Path::allows(kStore)) {
+      const auto& rows = operand.outputs[core::kCache].rows;
+      state.cache = pipeline.output(core::kCache, {0, 0});
+      compute_now(state.cache.first, rows.outer, rows.inner, rows.head);
+    }
+  }
+
+  // Without a store the slot reads as 0, and is not usable. That spares a branch.
+  ROPEKIT_INLINE static void find_slot(const Call& call, const Pipe& pipeline, core::Token token,
+                                       State& state) {
+    state.may_have_fault = state.action != Action::rotate;
+    state.cache_slot = -1;
+    if constexpr (Path::allows(kStore)) {
+      const auto lookup = core::lookup<Path>(call.problem);
+      const int64_t given = call.problem.slots.given.decode(state.slot);
+      state.cache_slot = lookup.resolve_slot(token, given, state.action);
+      if (pipeline.uses(kStore)) state.may_have_fault = given >= 0 && state.cache_slot < 0;
+      state.cache = pipeline.at_slot(state.cache,
+                                     lookup.in_cache(state.cache_slot < 0 ? 0 : state.cache_slot));
+      compute_now(state.cache.first);
+    }
   }
 
   // A head that is absent takes the parameters of the one before, and needs no branch.
@@ -98,11 +138,10 @@ struct DecodeKernel {
       for (int head = 0; head < kWeightHeads; ++head)
         pipeline.load_biases(present(head), state.biases[head]);
     }
-    if (!pipeline.uses(kScaleTensors)) return;
     ROPEKIT_UNROLL
     for (int head = 0; head < kHeads; ++head) {
-      pipeline.load_scale(core::kResult, present(head), state.scales[core::kResult][head]);
-      pipeline.load_scale(core::kCache, present(head), state.scales[core::kCache][head]);
+      state.raw_scales[core::kResult][head] = pipeline.load_scale(core::kResult, present(head));
+      state.raw_scales[core::kCache][head] = pipeline.load_scale(core::kCache, present(head));
     }
   }
 
@@ -110,15 +149,9 @@ struct DecodeKernel {
     const ThreadWork& work = state.work;
     const Pipe pipeline(call.problem, work);
     const auto lookup = core::lookup<Path>(call.problem);
-    const core::Token token = token_of(call, context);
-    Action action = state.action;
-    bool may_have_fault = action != Action::rotate;
-    int32_t slot = -1;
-    if (pipeline.uses(kSlots)) {
-      const int64_t given = call.problem.slots.given.decode(state.slot);
-      slot = lookup.resolve_slot(token, given, action);
-      may_have_fault = given >= 0 && slot < 0;
-    }
+    const core::Token token = token_of(context);
+    const Action action = state.action;
+    const int32_t slot = state.cache_slot;
     const auto for_heads = [&](const auto& body) {
       ROPEKIT_UNROLL
       for (int head = 0; head < kHeads; ++head) {
@@ -140,9 +173,8 @@ struct DecodeKernel {
       });
     }
     if (pipeline.has(core::kCache) && !pipeline.converts(core::kCache) && slot >= 0) {
-      const auto cache = pipeline.output(core::kCache, lookup.in_cache(slot));
       for_heads([&](int head) {
-        pipeline.store(core::kCache, cache, head, Action::rotate, state.data[head]);
+        pipeline.store(core::kCache, state.cache, head, Action::rotate, state.data[head]);
       });
     }
 
@@ -151,25 +183,24 @@ struct DecodeKernel {
         if (!pipeline.has(index) || !pipeline.converts(index)) return;
         for_heads([&](int head) {
           pipeline.convert_and_store(index, at, head, action, is_wanted, values[head],
-                                     &state.scales[index][head], call.faults);
+                                     pipeline.scale(index, head, state.raw_scales[index][head]),
+                                     call.faults);
         });
       };
       convert(core::kResult, token, true);
       convert(core::kCache, lookup.in_cache(slot), slot >= 0);
     }
-    if (core::unlikely(may_have_fault) && (context.thread.x | context.thread.y) == 0)
+    if (core::unlikely(state.may_have_fault) && (context.thread.x | context.thread.y) == 0)
       report_token<Path>(call, token);
   }
 
   ROPEKIT_INLINE static void transform(const Pipe& pipeline, const State& state,
                                        typename Pipe::Values (&values)[kHeads]) {
     const auto normalize = [&] {
-      typename Pipe::Values gains;
       ROPEKIT_UNROLL
       for (int head = 0; head < kHeads; ++head) {
         const int own = head < kWeightHeads ? head : 0;
-        if (head == own) pipeline.find_gains(head, {}, &state.weights[own], gains);
-        pipeline.normalize(head, state.stats(pipeline, head), gains, &state.biases[own],
+        pipeline.normalize(head, state.stats(pipeline, head), state.gains[own], &state.biases[own],
                            values[head]);
       }
     };

@@ -10,8 +10,9 @@
 namespace ropekit::gpu {
 
 inline constexpr core::Features kSimpleLookup = kPositions | kTables | kAdjointTables;
-inline constexpr core::Features kAnyLookup =
-    kSimpleLookup | kOffsets | kAxes | kMaxLength | kCuSeqlens;
+inline constexpr core::Features kTableFreeLookup =
+    kPositions | kOffsets | kAxes | kMaxLength | kCuSeqlens;
+inline constexpr core::Features kAnyLookup = kSimpleLookup | kTableFreeLookup;
 inline constexpr core::Features kAnyStore = kStore | kConvertsCache;
 inline constexpr core::Features kModelRounding = kEager | kRoundBeforeWeight | kRoundBetween;
 inline constexpr core::Features kRmsNorm = kNorm | kRowSums | kFloat32Parameters | kWeightPerHead;
@@ -63,10 +64,19 @@ struct NormDecode
     : Family<Schedule::decode, k16BitX4 | kFloatX4, kSimpleLookup | kAnyStore, kNorm> {
   static constexpr const char* kName = "NormDecode";
 };
-struct LookupDecode : Family<Schedule::decode, k16BitX4,
+struct SequenceDecode
+    : Family<Schedule::decode, k16BitX4, kPositions | kOuterTokens | kOffsets | kAnyStore | kNorm> {
+  static constexpr const char* kName = "SequenceDecode";
+};
+struct Float32WeightDecode
+    : Family<Schedule::decode, k16BitX4, kPositions | kAnyStore, kNorm | kFloat32Parameters> {
+  static constexpr const char* kName = "Float32WeightDecode";
+};
+struct TablesDecode : Family<Schedule::decode, k16BitX4,
                              kSimpleLookup | kOuterTokens | kOffsets | kAnyStore | kNorm |
-                                 kFloat32Parameters | kModelRounding> {
-  static constexpr const char* kName = "LookupDecode";
+                                 kFloat32Parameters | kModelRounding,
+                             kTables> {
+  static constexpr const char* kName = "TablesDecode";
 };
 struct AxesDecode : Family<Schedule::decode, k16BitX4, kPositions | kAnyStore | kNorm, kAxes> {
   static constexpr const char* kName = "AxesDecode";
@@ -75,8 +85,8 @@ struct SegmentDecode
     : Family<Schedule::decode, k16BitX4, kSimpleLookup | kAnyStore | kNorm, kSegments> {
   static constexpr const char* kName = "SegmentDecode";
 };
-struct LayerNormDecode
-    : Family<Schedule::decode, k16BitX4, kPositions | kAnyStore | kBias, kNorm | kLayerNorm> {
+struct LayerNormDecode : Family<Schedule::decode, k16BitX4, kPositions | kAnyStore | kBias,
+                                kNorm | kLayerNorm | kOneHead> {
   static constexpr const char* kName = "LayerNormDecode";
 };
 struct WeightPerHeadDecode : Family<Schedule::decode, k16BitX4, kPositions | kAnyStore | kRowSums,
@@ -88,11 +98,12 @@ struct NormAfterDecode
   static constexpr const char* kName = "NormAfterDecode";
 };
 struct LatentDecode : Family<Schedule::decode, k16BitX4, kPositions | kAnyStore,
-                             kNorm | kPartialNorm | kSegments | kRowSums> {
+                             kNorm | kPartialNorm | kSegments | kRowSums | kOneHead> {
   static constexpr const char* kName = "LatentDecode";
 };
-struct QuantizedDecode : Family<Schedule::decode, k16BitX4,
-                                kPositions | kAnyStore | kNorm | kScaleTensors, kConvertsResult> {
+struct QuantizedDecode
+    : Family<Schedule::decode, k16BitX4, kPositions | kAnyStore | kNorm | kScaleTensors,
+             kConvertsResult | kOneHead> {
   static constexpr const char* kName = "QuantizedDecode";
 };
 struct CombinedDecode : Family<Schedule::decode, k16BitX4 | kFloatX4,
@@ -102,12 +113,13 @@ struct CombinedDecode : Family<Schedule::decode, k16BitX4 | kFloatX4,
 };
 struct ExtendedDecode : Family<Schedule::decode, k16BitX4,
                                kAnyLookup | kOuterTokens | kAnyStore | kRmsNorm | kOtherNorms |
-                                   kSegments | kModelRounding | kQuantization> {
+                                   kSegments | kModelRounding | kQuantization | kOneHead> {
   static constexpr const char* kName = "ExtendedDecode";
 };
-struct TablesPerHead : Family<Schedule::decode, k16BitX4, kSimpleLookup | kRmsNorm | kModelRounding,
-                              kTablesPerHead | kTables> {
-  static constexpr const char* kName = "TablesPerHead";
+struct TablesPerHeadDecode
+    : Family<Schedule::decode, k16BitX4, kSimpleLookup | kOuterTokens | kRmsNorm | kModelRounding,
+             kTablesPerHead | kTables> {
+  static constexpr const char* kName = "TablesPerHeadDecode";
 };
 
 struct Plain : Family<Schedule::throughput, k16BitX8 | k16BitX4 | kFloatX4,
@@ -120,6 +132,31 @@ struct Shift : Family<Schedule::throughput, k16BitX8 | kFp8X8, kPositions, kShif
 struct Fused : Family<Schedule::throughput, k16BitX8 | kFloatX4,
                       kAnyLookup | kAnyStore | kRmsNorm | kModelRounding> {
   static constexpr const char* kName = "Fused";
+};
+// Extended serves these forms too, but its tests and its registers leave it short of the ceiling.
+struct LayerNorm : Family<Schedule::throughput, k16BitX8, kTableFreeLookup | kAnyStore | kBias,
+                          kNorm | kLayerNorm> {
+  static constexpr const char* kName = "LayerNorm";
+};
+struct NormAfter : Family<Schedule::throughput, k16BitX8, kTableFreeLookup | kAnyStore | kNoWeight,
+                          kNorm | kNormAfter> {
+  static constexpr const char* kName = "NormAfter";
+};
+struct Segment
+    : Family<Schedule::throughput, k16BitX8, kTableFreeLookup | kAnyStore | kNorm, kSegments> {
+  static constexpr const char* kName = "Segment";
+};
+struct Latent : Family<Schedule::throughput, k16BitX8, kTableFreeLookup | kAnyStore,
+                       kNorm | kPartialNorm | kSegments | kRowSums> {
+  static constexpr const char* kName = "Latent";
+};
+struct Quantized : Family<Schedule::throughput, k16BitX8,
+                          kTableFreeLookup | kAnyStore | kNorm | kScaleTensors, kConvertsResult> {
+  static constexpr const char* kName = "Quantized";
+};
+struct TablesPerHead : Family<Schedule::throughput, k16BitX8,
+                              kSimpleLookup | kRmsNorm | kModelRounding, kTablesPerHead | kTables> {
+  static constexpr const char* kName = "TablesPerHead";
 };
 struct Extended : Family<Schedule::throughput, k16BitX8,
                          kAnyLookup | kAnyStore | kRmsNorm | kOtherNorms | kSegments |

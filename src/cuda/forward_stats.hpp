@@ -7,10 +7,10 @@
 namespace ropekit::gpu {
 
 // What both forward kernels keep in each thread.
-template <class T, int kWidth, int kHeads>
+template <class T, int kWidth, int kHeads, class Path>
 struct ForwardState {
   ThreadWork work;
-  FragmentAddress<T, kWidth> result;
+  FragmentAddress<T, kWidth, Path> result;
   core::RawIndex slot;
   device::Fragment<T, kWidth> data[kHeads];
   device::Real<T> sums[kHeads];  // over each head's norm group

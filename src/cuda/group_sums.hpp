@@ -12,18 +12,28 @@ class RowSums {
  public:
   ROPEKIT_INLINE RowSums(const Tiling& tiling, const ThreadContext& context, uint32_t slot)
       : rows_(context.shared_at<Real>(tiling.sums_offset) +
-              (slot * context.block_size.z + context.thread.z) * context.block_size.y) {}
+              (slot * context.block_size.z + context.thread.z) *
+                  row_sum_pitch(context.block_size.y)) {}
 
   ROPEKIT_INLINE void post(uint32_t row, Real sum) const { rows_[row] = sum; }
 
-  // Four rows at a time as a tree, which is also the order in which shuffles would add them.
-  [[nodiscard]] ROPEKIT_INLINE Real total(uint32_t first, uint32_t count) const {
-    constexpr int kRun = 4;
+  // kTreeRows at a time as a tree, which is also the order in which shuffles would add them. With
+  // `in_pairs` the trees are twice as large, to match rows whose threads have added two heads.
+  [[nodiscard]] ROPEKIT_INLINE Real total(uint32_t first, uint32_t count, bool in_pairs) const {
     Real sum = 0;
+    Real pending = 0;
     ROPEKIT_NO_UNROLL
-    for (uint32_t row = 0; row < count; row += kRun) {
-      sum += device::tree_sum<kRun>(
-          [&](int i) { return row + i < count ? rows_[first + row + i] : 0; });
+    for (uint32_t row = 0; row < count; row += kTreeRows) {
+      const auto left = static_cast<int32_t>(count - row);
+      const Real* terms = rows_ + first + row;
+      // Loads with no condition are in flight together. The pitch leaves room for them.
+      pending += device::tree_sum<kTreeRows>([&](int i) {
+        const Real term = core::opaque(terms[i]);
+        return i < left ? term : 0;
+      });
+      if (in_pairs && row % (2 * kTreeRows) == 0 && left > kTreeRows) continue;
+      sum += pending;
+      pending = 0;
     }
     return sum;
   }
@@ -46,7 +56,8 @@ ROPEKIT_INLINE void sum_over_group(const Call& call, Block& block, uint32_t firs
     return call.problem.operands[work.operand].norm.over == core::NormOver::heads;
   };
   const auto count_for = [&](const ThreadWork& work) -> uint32_t {
-    return !kAreHeads ? kCount : spans_heads(work) ? 1 : tiling.heads_per_thread;
+    if (!kAreHeads || kCount == 1) return kCount;
+    return spans_heads(work) ? 1 : tiling.heads_per_thread;
   };
   block.each_thread([&](const ThreadContext& context, auto& state) {
     auto* sums = select(state);
@@ -73,10 +84,14 @@ ROPEKIT_INLINE void sum_over_group(const Call& call, Block& block, uint32_t firs
     } else if (work.heads <= 0) {
       return;
     }
+    const bool in_pairs = kAreHeads && Path::allows(kUnsharedRotations) && spans_heads(work) &&
+                          tiling.heads_per_thread == 1;
     ROPEKIT_UNROLL
     for (uint32_t i = 0; i < kCount; ++i) {
-      sums[i] = i < count_for(work)
-                    ? RowSums<Real>(tiling, context, first_slot + i).total(first, rows)
+      const bool is_absent =
+          kAreHeads && !Path::allows(kMultiPassNorm) && static_cast<int32_t>(i) >= work.heads;
+      sums[i] = i == 0 || (i < count_for(work) && !is_absent)
+                    ? RowSums<Real>(tiling, context, first_slot + i).total(first, rows, in_pairs)
                     : sums[0];
     }
   });

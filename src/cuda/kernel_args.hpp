@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <type_traits>
 
+#include "core/tensors.hpp"
 #include "cuda/fault_record.hpp"
 #include "cuda/plan.hpp"
 
@@ -24,6 +25,7 @@ inline void assign(core::View& to, const core::View& from) { to = from; }
 
 template <class V>
 void assign(core::BasicProblem<V>& to, const core::Problem& from) {
+  using Scalar = typename V::Scalar;
   static_cast<core::ProblemSettings&>(to) = from;
   static_cast<core::PositionSettings&>(to.positions) = from.positions;
   assign(to.positions.given, from.positions.given);
@@ -39,15 +41,22 @@ void assign(core::BasicProblem<V>& to, const core::Problem& from) {
     assign(operand.in, source.in);
     for (const uint32_t output : {core::kResult, core::kCache}) {
       assign(operand.outputs[output].rows, source.outputs[output].rows);
-      operand.outputs[output].scale = source.outputs[output].scale;
+      operand.outputs[output].scale = static_cast<Scalar>(source.outputs[output].scale);
       operand.outputs[output].scales = source.outputs[output].scales;
     }
-    operand.norm = source.norm;
+    operand.norm = source.norm.as<Scalar>();
   }
   for (const uint32_t axis : {0, 1}) {
     assign(to.tables[axis].cos, from.tables[axis].cos);
     assign(to.tables[axis].sin, from.tables[axis].sin);
     to.tables[axis].rows = from.tables[axis].rows;
+  }
+  // A CompactView has no stride between channels.
+  if (std::is_same_v<V, core::CompactView> && from.uses(kTables)) {
+    const core::View& table = from.tables[0].cos;
+    const auto stride = static_cast<uint32_t>(table.channel / core::element_bytes(table.dtype));
+    const auto [block_step, pair_step, partner_step] = from.columns;
+    to.columns = {block_step * stride, pair_step * stride, partner_step * stride};
   }
 }
 
@@ -56,8 +65,9 @@ struct KernelArgs {
   // A path that always has tables leaves the frequencies' bytes out of the launch.
   static constexpr int kPairs = Path::needs(kTables) ? 8 : kMaxPairs;
 
-  Tiling tiling;
+  // First, so that its settings share a line of the constant cache with CUDA's own.
   ProblemFor<Path> problem;
+  Tiling tiling;
   FaultRecord* faults;
   core::EncodedFrequencies<kPairs> frequencies;
 

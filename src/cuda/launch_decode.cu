@@ -4,6 +4,8 @@
 ROPEKIT_INSTANTIATE(PlainDecode, ropekit::gpu::Queue);
 ROPEKIT_INSTANTIATE(StoreDecode, ropekit::gpu::Queue);
 ROPEKIT_INSTANTIATE(NormDecode, ropekit::gpu::Queue);
-ROPEKIT_INSTANTIATE(LookupDecode, ropekit::gpu::Queue);
+ROPEKIT_INSTANTIATE(SequenceDecode, ropekit::gpu::Queue);
+ROPEKIT_INSTANTIATE(Float32WeightDecode, ropekit::gpu::Queue);
+ROPEKIT_INSTANTIATE(TablesDecode, ropekit::gpu::Queue);
 ROPEKIT_INSTANTIATE(AxesDecode, ropekit::gpu::Queue);
 ROPEKIT_INSTANTIATE(SegmentDecode, ropekit::gpu::Queue);

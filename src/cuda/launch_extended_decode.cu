@@ -2,4 +2,4 @@
 #include "cuda/queue.cuh"
 
 ROPEKIT_INSTANTIATE(ExtendedDecode, ropekit::gpu::Queue);
-ROPEKIT_INSTANTIATE(TablesPerHead, ropekit::gpu::Queue);
+ROPEKIT_INSTANTIATE(TablesPerHeadDecode, ropekit::gpu::Queue);

@@ -16,12 +16,10 @@ class Pipeline {
  public:
   using Real = device::Real<T>;
   using Data = device::Fragment<T, kWidth>;
-  using Address = FragmentAddress<T, kWidth>;
+  using Address = FragmentAddress<T, kWidth, Path>;
   using Values = Real[2 * kWidth];
   using Stats = core::NormStats<Real>;
-  using Parameter =
-      ParameterFragment<T, kWidth, Path::allows(kFloat32Parameters), Path::allows(kGenericLayout)>;
-  using ScaleParameter = ParameterFragment<T, 1, true, Path::allows(kGenericLayout)>;
+  using Parameter = ParameterFragment<T, kWidth, Path>;
 
   ROPEKIT_INLINE Pipeline(const ProblemFor<Path>& problem, const ThreadWork& work)
       : problem_(problem), work_(work), operand_(problem.operands[work.operand]) {}
@@ -38,9 +36,19 @@ class Pipeline {
   [[nodiscard]] ROPEKIT_INLINE Data load(const Address& input, uint32_t head) const {
     return input.ahead(operand_.in, head).load();
   }
+  [[nodiscard]] ROPEKIT_INLINE Data load_or_zeros(const Address& input, int head) const {
+    const bool is_present = head < work_.heads;
+    if (Path::allows(kSegments)) return input.ahead(operand_.in, head).load_if(is_present);
+    return is_present ? load(input, head) : Data{};
+  }
   // For an output that has the data's type.
   [[nodiscard]] ROPEKIT_INLINE Address output(core::OutputIndex index, core::Token token) const {
     return Address::in(operand_.outputs[index].rows, token, work_.first_head, work_.out);
+  }
+  // The same as output(kCache, slot), given that of slot 0.
+  [[nodiscard]] ROPEKIT_INLINE Address at_slot(Address first_slot, core::Token slot) const {
+    first_slot.first += operand_.outputs[core::kCache].rows.offset_of(slot);
+    return first_slot;
   }
 
   // ---- The norm ----
@@ -105,6 +113,8 @@ class Pipeline {
     has_weight() ? get<Parameter>(operand_.norm.weight, offset_of(operand_.norm.weight, head),
                                   channels, loaded, gains)
                  : fill(gains, 1);
+    // For a decode step's few values, the test would cost as much as the sums.
+    if (kWidth > kDecodeWidth && !core::unlikely(!operand_.norm.gain_is_weight())) return;
     ROPEKIT_UNROLL
     for (Real& gain : gains) gain = operand_.norm.template gain<Real>(gain);
   }
@@ -177,44 +187,53 @@ class Pipeline {
     output.ahead(rows, head).store(data);
   }
 
-  ROPEKIT_INLINE void load_scale(core::OutputIndex index, uint32_t head,
-                                 ScaleParameter& scale) const {
-    const core::SharedValues& scales = operand_.outputs[index].scales;
-    if (!uses(kScaleTensors) || scales.data == nullptr) return;
-    scale.load(scales, (work_.first_head + head) * scales.head, {0, 0, false});
+  [[nodiscard]] ROPEKIT_INLINE RawScale<T> load_scale(core::OutputIndex index,
+                                                      uint32_t head) const {
+    if (!Path::allows(kScaleTensors) || Path::allows(kGenericLayout)) return {};
+    return RawScale<T>::load(operand_.outputs[index].scales, work_.first_head + head);
+  }
+  [[nodiscard]] ROPEKIT_INLINE Real scale(core::OutputIndex index, uint32_t head,
+                                          RawScale<T> loaded) const {
+    const auto& output = operand_.outputs[index];
+    if constexpr (Path::allows(kGenericLayout)) {
+      return output.template scale_of<Real>(work_.first_head + head);
+    } else if constexpr (Path::allows(kScaleTensors)) {
+      const Real given = core::opaque(output.scale);
+      const Real in_memory = loaded.value(core::opaque(output.scales.dtype));
+      return output.scales.data == nullptr ? given : in_memory;
+    } else {
+      return output.scale;
+    }
   }
 
   // Stores values / scale in the output's own type, if `is_wanted`. A bad scale stores nothing.
-  template <class Loaded>
   ROPEKIT_INLINE void convert_and_store(core::OutputIndex index, core::Token token, uint32_t head,
                                         core::TokenAction action, bool is_wanted,
-                                        const Values& values, Loaded loaded_scale,
+                                        const Values& values, Real scale,
                                         FaultRecord* faults) const {
-    const auto& output = operand_.outputs[index];
-    Real scale[2] = {static_cast<Real>(output.scale)};
-    if (uses(kScaleTensors) && output.scales.data != nullptr)
-      get<ScaleParameter>(output.scales, (work_.first_head + head) * output.scales.head,
-                          {0, 0, false}, loaded_scale, scale);
-    const bool is_valid = !Path::allows(kScaleTensors) || device::Scale<Real>::is_valid(scale[0]);
+    const auto& rows = operand_.outputs[index].rows;
+    const bool is_valid = !Path::allows(kScaleTensors) || device::Scale<Real>::is_valid(scale);
     if (is_wanted && is_valid) {
+      char* head_start = core::opaque(rows.at(token, work_.first_head + head));
+      const int32_t dtype = core::opaque(rows.dtype);
       Values quotients;
       ROPEKIT_UNROLL
       for (int i = 0; i < 2 * kWidth; ++i) quotients[i] = values[i];
       if (uses(kEager)) round(quotients);
-      if (scale[0] != 1) {
-        const device::Scale<Real> by(scale[0]);
+      if (Path::needs(kConvertsResult) || scale != 1) {
+        const device::Scale<Real> by(scale);
         ROPEKIT_UNROLL
         for (Real& value : quotients) value = by.divide(value);
       }
       const Channels channels = action == core::TokenAction::rotate ? work_.out : work_.in;
-      with_output_type(output.rows.dtype, [&]<class Stored>(Stored) {
-        FragmentAddress<Stored, kWidth>::in(output.rows, token, work_.first_head + head, channels)
+      with_output_type(dtype, [&]<class Stored>(Stored) {
+        FragmentAddress<Stored, kWidth, Path>::in(head_start,
+                                                  rows.template channel_stride<Stored>(), channels)
             .store(device::Fragment<Stored, kWidth>::pack(quotients));
       });
     }
-    if (core::unlikely(!is_valid) && work_.in.first == 0) {
-      faults->record(core::scale_fault(work_.operand, index, work_.first_head + head, scale[0]));
-    }
+    if (core::unlikely(!is_valid) && work_.in.first == 0)
+      faults->record(core::scale_fault(work_.operand, index, work_.first_head + head, scale));
   }
 
  private:

@@ -49,7 +49,8 @@ struct BlockBudget {
 class Planner {
  public:
   Planner(const core::Problem& problem, const AccessPattern& access, int width)
-      : problem_(problem), plan_{.features = problem.features | access.features(), .width = width} {
+      : problem_(problem),
+        plan_{.features = problem.features | access.features(width), .width = width} {
     cut_heads();
   }
 
@@ -93,6 +94,9 @@ class Planner {
       block_.y = even_part(largest_group, max_rows);
       tiling_.steps = ceil_div(largest_group, block_.y);
       plan_.features |= kMultiPassNorm;
+    } else if (all_rows() <= preferred_rows && largest_group > kMaxShuffledRows) {
+      block_.y = all_rows();
+      pads_groups_ = false;
     } else {
       block_.y = best_height(largest_group, preferred_rows, takes_several_tokens);
     }
@@ -124,7 +128,7 @@ class Planner {
 
     for (uint32_t index = 0; index < kOperandCount; ++index) {
       const core::Operand& operand = problem_.operands[index];
-      const uint32_t others = operand.visited_unrotated();
+      const uint32_t others = tiling_.visited_unrotated[index] = operand.visited_unrotated();
       segments_[index] = (operand.window_width > 0 ? tiling_.window_segments : 0) +
                          ceil_div(others, 2 * tiling_.segment_pairs);
       const bool like_a_window =
@@ -133,16 +137,20 @@ class Planner {
     }
   }
 
+  [[nodiscard]] uint32_t all_rows() const {
+    return rows_[core::kQ] + rows_[core::kK] + rows_[core::kV];
+  }
+
   // Pads each norm group so that none crosses the edge of a block. Returns the number of rows.
   uint32_t lay_out_operands(uint32_t block_rows) {
     uint32_t next_row = 0;
     for (uint32_t index = 0; index < kOperandCount; ++index) {
       const uint32_t group = tiling_.group_rows[index];
       uint32_t padded = group > 0 && tiling_.steps > 1 ? block_rows : std::max(group, 1U);
-      while (padded > 1 && block_rows % padded != 0) ++padded;
+      while (pads_groups_ && block_rows % padded != 0) ++padded;
       const bool spans_heads = problem_.operands[index].norm.over == NormOver::heads;
       rows_per_head_[index] = group > 0 && !spans_heads ? padded : std::max(segments_[index], 1U);
-      tiling_.first_row[index] = next_row = padded > 1 ? round_up(next_row, padded) : next_row;
+      tiling_.first_row[index] = next_row = pads_groups_ ? round_up(next_row, padded) : next_row;
       next_row += group == 0 ? rows_[index] : spans_heads ? padded : rows_[index] / group * padded;
     }
     return next_row;
@@ -150,7 +158,7 @@ class Planner {
 
   // The multiple of `group` that leaves the fewest lanes idle.
   uint32_t best_height(uint32_t group, uint32_t preferred_rows, bool fills_warps) {
-    const uint32_t rows = round_up(rows_[core::kQ] + rows_[core::kK] + rows_[core::kV], group);
+    const uint32_t rows = round_up(all_rows(), group);
     const uint32_t tallest = std::max(preferred_rows / group, 1U) * group;
     if (rows <= tallest) return rows;
     if (!fills_warps) return round_up(even_part(rows, tallest), group);
@@ -186,6 +194,7 @@ class Planner {
   uint32_t segments_[kOperandCount]{};
   uint32_t rows_[kOperandCount]{};
   uint32_t rows_per_head_[kOperandCount]{};
+  bool pads_groups_ = true;  // needless if one block holds the token, and adds no rows by shuffles
 };
 
 // The rotations come first, as SharedRotations lays them out, and then a norm's row sums.
@@ -193,10 +202,17 @@ void place_shared_memory(const core::Problem& problem, uint32_t fragments, Plan&
   const Dim3 block = plan.shape.block;
   const uint32_t real_bytes = problem.dtype == ROPEKIT_FLOAT64 ? 8 : 4;
   plan.tiling.sums_offset = fragments * (plan.width * 4 * real_bytes + device::kMaxAccessBytes);
-  const uint32_t sums = (plan.features & kRowSums) != 0
-                            ? block.z * block.y * row_sum_slots(plan.tiling.heads_per_thread)
-                            : 0;
+  const uint32_t sums =
+      (plan.features & kRowSums) != 0
+          ? block.z * row_sum_pitch(block.y) * row_sum_slots(plan.tiling.heads_per_thread)
+          : 0;
   plan.shape.shared_bytes = plan.tiling.sums_offset + sums * real_bytes;
+}
+
+void place_tokens(uint32_t max_tokens, Plan& plan) {
+  Dim3& block = plan.shape.block;
+  block.z =
+      std::clamp(kUsualBlock / (block.x * block.y), 1U, std::min(kMaxBlockTokens, max_tokens));
 }
 
 // For the kernels whose threads share a token's rotations. Sets all but grid.x.
@@ -208,20 +224,24 @@ Plan with_shared_rotations(const core::Problem& problem, Planner& planner, Block
               kMaxOwnRotationThreads};
   Plan plan = planner.place_rows(budget, true);
   plan.features |= own_rotations ? kUnsharedRotations : 0;
-  Dim3& block = plan.shape.block;
-  block.z =
-      std::clamp(kUsualBlock / (block.x * block.y), 1U, std::min(kMaxBlockTokens, max_tokens));
+  place_tokens(max_tokens, plan);
+  const Dim3 block = plan.shape.block;
   place_shared_memory(problem, block.z * block.x * (own_rotations ? block.y : 1), plan);
   return plan;
 }
 
-// Returns false if the grid would be too long.
-bool move_rows_along_x(Plan& plan) {
+// Unless the grid would be too long.
+void move_rows_along_x(Plan& plan) {
   Dim3& grid = plan.shape.grid;
-  if (uint64_t{grid.x} * grid.y > INT32_MAX) return false;
+  if (uint64_t{grid.x} * grid.y > INT32_MAX) return;
   plan.tiling.row_blocks_along_x = core::Divider::by(grid.y);
   grid = {grid.x * grid.y};
-  return true;
+}
+
+Plan with_throughput_grid(const core::Problem& problem, Plan plan) {
+  plan.shape.grid.x = ceil_div(problem.tokens.count, plan.shape.block.z);
+  if (!core::is_head_major(problem) || plan.shape.grid.y > kMaxGridRows) move_rows_along_x(plan);
+  return plan;
 }
 
 BlockBudget throughput_budget(const core::Problem& problem, const Planner& planner, int width,
@@ -259,31 +279,47 @@ std::optional<Plan> plan_decode(const core::Problem& problem, const DeviceTraits
       problem.window.pairs > kDecodeMaxPairs)
     return {};
   Planner planner(problem, access, kDecodeWidth);
-  // With tables per head there is nothing to share, so this kernel serves at any size.
-  const bool any_size = problem.uses(kTablesPerHead);
+  // With Vecs as narrow as these, the throughput kernel may need several passes over the same
+  // heads, and would give a misaligned copy of the call other bits.
+  if (problem.uses(kTablesPerHead) && planner.spans_heads() && access.width() == kDecodeWidth)
+    return {};
   const uint64_t max_fragments =
       kMaxDecodePairsPerMultiprocessor / kDecodeWidth * device.multiprocessors;
-  if (!any_size && planner.fragments_of_a_token() > max_fragments / problem.tokens.count) return {};
+  if (planner.fragments_of_a_token() > max_fragments / problem.tokens.count) return {};
 
-  Plan& plan = planner.place_rows({kDecodeHeads, kUsualBlock, kDecodeThreads}, false);
+  // Where a head takes many steps, a second one would keep its thread too long.
+  const bool one_head =
+      problem.uses(kLayerNorm | kPartialNorm | kConvertsResult) && !planner.spans_heads();
+  Plan& plan =
+      planner.place_rows({one_head ? 1 : kDecodeHeads, kUsualBlock, kDecodeThreads}, false);
+  plan.features |= one_head ? kOneHead : 0;
   place_shared_memory(problem, 0, plan);
   Dim3& grid = plan.shape.grid;
-  grid.x = any_size ? problem.tokens.count : problem.tokens.inner.divisor;
-  grid.z = any_size ? 1 : problem.tokens.inner.quotient(problem.tokens.count);
+  grid.x = problem.tokens.inner.divisor;
+  grid.z = problem.tokens.inner.quotient(problem.tokens.count);
   plan.features |= grid.z > 1 ? kOuterTokens : 0;
-  const bool fits = any_size ? move_rows_along_x(plan) : std::max(grid.y, grid.z) <= kMaxGridRows;
-  return fits ? std::optional(plan) : std::nullopt;
+  return std::max(grid.y, grid.z) <= kMaxGridRows ? std::optional(plan) : std::nullopt;
+}
+
+std::optional<Plan> plan_tables_per_head(const core::Problem& problem) {
+  if (!problem.uses(kTablesPerHead)) return {};
+  const AccessPattern access(problem);
+  if (!access.tables_allow(access.width())) return {};
+  Planner planner(problem, access, access.width());
+  // No more heads than the general kernel adds in one pass, so that both give the same bits.
+  constexpr uint32_t kThreads = kMaxOwnRotationThreads / kDecodeHeads;
+  Plan& plan = planner.place_rows({kDecodeHeads, kThreads, kThreads}, true);
+  place_tokens(problem.tokens.count, plan);
+  place_shared_memory(problem, 0, plan);
+  return with_throughput_grid(problem, plan);
 }
 
 Plan plan_throughput(const core::Problem& problem, const DeviceTraits& device) {
   const AccessPattern access(problem);
   Planner planner(problem, access, access.width());
-  Plan plan = with_shared_rotations(problem, planner,
-                                    throughput_budget(problem, planner, access.width(), device),
-                                    problem.tokens.count);
-  plan.shape.grid.x = ceil_div(problem.tokens.count, plan.shape.block.z);
-  if (!core::is_head_major(problem) || plan.shape.grid.y > kMaxGridRows) move_rows_along_x(plan);
-  return plan;
+  const BlockBudget budget = throughput_budget(problem, planner, access.width(), device);
+  return with_throughput_grid(
+      problem, with_shared_rotations(problem, planner, budget, problem.tokens.count));
 }
 
 Plan plan_backward(const core::Problem& problem, const core::NormBackward& backward,

@@ -50,7 +50,7 @@ inline constexpr uint32_t kBackwardBlocks = 2;
 inline constexpr uint32_t kDecodeThreads = 256;
 
 inline constexpr int kDecodeWidth = 4;       // elements in a Vec
-inline constexpr uint32_t kDecodeHeads = 2;  // for each thread
+inline constexpr uint32_t kDecodeHeads = 2;  // for each thread, at most
 inline constexpr uint32_t kDecodeMaxPairs = kDecodeWidth * kWarp;
 
 // Narrow Vecs need more heads to keep as many bytes in flight.
@@ -61,6 +61,10 @@ constexpr uint32_t row_sum_slots(uint32_t heads_per_thread) {
   return heads_per_thread > 2 ? 2 * heads_per_thread : 4;
 }
 
+// They are read this many rows at a time, even past a block's last row.
+inline constexpr int kTreeRows = 8;
+constexpr uint32_t row_sum_pitch(uint32_t block_rows) { return block_rows + kTreeRows - 1; }
+
 struct Tiling {
   uint32_t first_row[core::kOperandCount];
   uint32_t heads_per_thread;
@@ -70,6 +74,7 @@ struct Tiling {
   // With kSegments
   uint32_t segment_pairs;
   uint32_t window_segments;  // 0 without a window, and over 1 for a wide one
+  uint32_t visited_unrotated[core::kOperandCount];
   core::Divider rows_per_head[core::kOperandCount];  // its segments, and any padding
 
   // With kRowSums: the rows of one norm group, which one block holds; and where the sums lie.
@@ -95,8 +100,10 @@ struct Plan {
 bool has_work(const core::Problem& problem);
 
 // The problem must have work. plan_decode gives nothing for a call that fills the GPU, or that the
-// decode kernel cannot hold.
+// decode kernel cannot hold, and plan_tables_per_head nothing unless such tables can be read in
+// Vecs.
 std::optional<Plan> plan_decode(const core::Problem& problem, const DeviceTraits& device);
+std::optional<Plan> plan_tables_per_head(const core::Problem& problem);
 Plan plan_throughput(const core::Problem& problem, const DeviceTraits& device);
 Plan plan_backward(const core::Problem& problem, const core::NormBackward& backward,
                    const DeviceTraits& device);

@@ -10,7 +10,7 @@
 
 namespace ropekit::gpu {
 
-template <class State>
+template <class State, bool kIsLatencyBound>
 class DeviceBlock {
  public:
   __device__ explicit DeviceBlock(char* shared)
@@ -33,7 +33,23 @@ class DeviceBlock {
   // Of the kCount values at select(state), over runs of `lanes` threads.
   template <int kCount, class Select>
   __device__ __forceinline__ void sum_across_lanes(uint32_t lanes, const Select& select) {
-    device::sum_across_lanes<kCount>(select(state_), lanes);
+    auto* values = select(state_);
+    // For a decode step's heads of 128. Two rounds of three shuffles add in the same order as four
+    // rounds of one, and wait half as often.
+    if (kIsLatencyBound && !core::unlikely(lanes != 16)) {
+#pragma unroll
+      for (int distance = 1; distance < 16; distance *= 4) {
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) {
+          const auto at = [&](int lane) {
+            return __shfl_xor_sync(~0U, values[i], lane * distance);
+          };
+          values[i] = (values[i] + at(1)) + (at(2) + at(3));
+        }
+      }
+      return;
+    }
+    device::sum_across_lanes<kCount>(values, lanes);
   }
 
   // With dependent launch, a kernel starts while the one before it still runs. Every thread waits
@@ -59,10 +75,13 @@ class DeviceBlock {
 };
 
 template <class Kernel>
+concept LatencyBound = Kernel::kIsLatencyBound;
+
+template <class Kernel>
 __global__ void __launch_bounds__(Kernel::kMaxThreads, Kernel::kMinBlocks)
     run_kernel(const __grid_constant__ typename Kernel::Call call) {
   extern __shared__ __align__(device::kMaxAccessBytes) char shared[];
-  DeviceBlock<typename Kernel::State> block(shared);
+  DeviceBlock<typename Kernel::State, LatencyBound<Kernel>> block(shared);
   Kernel::run(call, block);
 }
 

@@ -233,8 +233,10 @@ class RegisterRotations {
       }
       ROPEKIT_UNROLL
       for (int pair = 0; pair < kWidth; ++pair) {
-        rotations_[0][pair] = device::rotation_by(
-            core::cos_sin_from_turns<Path>(problem, at[pair], frequencies_.words[pair]));
+        const auto angle =
+            core::cos_sin_from_turns<Path>(problem, at[pair], frequencies_.words[pair]);
+        rotations_[0][pair] = device::rotation_by(angle);
+        compute_now(angle.cos, angle.sin);  // and not behind a branch that waits for the slot
       }
     }
   }
@@ -261,12 +263,9 @@ class RegisterRotations {
     const Channels columns{cell.column, interleaved ? kWidth : problem.columns.partner_step, true};
     float cos[2 * kWidth];
     float sin[2 * kWidth];
-    FragmentAddress<Value, kWidth>::in(const_cast<char*>(cell.cos_row), 0, columns)
-        .load()
-        .unpack(cos);
-    FragmentAddress<Value, kWidth>::in(const_cast<char*>(cell.sin_row), 0, columns)
-        .load()
-        .unpack(sin);
+    using Address = FragmentAddress<Value, kWidth, Path>;
+    Address::in(const_cast<char*>(cell.cos_row), sizeof(Value), columns).load().unpack(cos);
+    Address::in(const_cast<char*>(cell.sin_row), sizeof(Value), columns).load().unpack(sin);
     const device::Pairing pairing =
         interleaved ? device::Pairing::interleaved : device::Pairing::half;
     ROPEKIT_UNROLL

@@ -31,16 +31,22 @@ const char* schedule_rotation(const core::Job& job, const DeviceTraits& device, 
   if (!has_work(job.problem)) return nullptr;
   if (const std::optional<Plan> plan = plan_decode(job.problem, device)) {
     const char* family =
-        launch_first_of<PlainDecode, StoreDecode, NormDecode, LookupDecode, AxesDecode,
-                        SegmentDecode, LayerNormDecode, WeightPerHeadDecode, NormAfterDecode,
-                        LatentDecode, QuantizedDecode, CombinedDecode, ExtendedDecode,
-                        TablesPerHead>(job, *plan, nullptr, queue);
+        launch_first_of<PlainDecode, StoreDecode, NormDecode, SequenceDecode, Float32WeightDecode,
+                        TablesDecode, AxesDecode, SegmentDecode, LayerNormDecode,
+                        WeightPerHeadDecode, NormAfterDecode, LatentDecode, QuantizedDecode,
+                        CombinedDecode, ExtendedDecode, TablesPerHeadDecode>(job, *plan, nullptr,
+                                                                             queue);
     if (family != nullptr) return family;
   }
+  if (const std::optional<Plan> plan = plan_tables_per_head(job.problem)) {
+    if (const char* family = launch_first_of<TablesPerHead>(job, *plan, nullptr, queue))
+      return family;
+  }
   const Plan plan = plan_throughput(job.problem, device);
-  return require_kernel(launch_first_of<Plain, Shift, Fused, Extended, GeneralPlain, General>(
-                            job, plan, nullptr, queue),
-                        plan);
+  return require_kernel(
+      launch_first_of<Plain, Shift, Fused, LayerNorm, NormAfter, Segment, Latent, Quantized,
+                      Extended, GeneralPlain, General>(job, plan, nullptr, queue),
+      plan);
 }
 
 // First finds the repeats among the slots, in `workspace`.

@@ -94,20 +94,24 @@ ROPEKIT_INLINE ThreadWork find_work(const Problem& problem, const Tiling& tiling
   }
 
   const device::Pairing pairing = core::input_pairing<Path>(problem);
-  if (!kHasSegments || work.rotates) {
-    work.in = window_channels<kWidth, Path>(problem, pairing, operand.window_start, work.fragment);
-    work.out = in_v ? work.in
-                    : window_channels<kWidth, Path>(problem, core::output_pairing<Path>(problem),
-                                                    operand.window_start, work.fragment);
-  } else {
+  work.in = window_channels<kWidth, Path>(problem, pairing, operand.window_start, work.fragment);
+  work.out = in_v ? work.in
+                  : window_channels<kWidth, Path>(problem, core::output_pairing<Path>(problem),
+                                                  operand.window_start, work.fragment);
+  if constexpr (kHasSegments) {
+    // With no branch, and with its settings loaded together: the data's loads wait for this.
+    const core::OperandShape shape{.window_start = core::opaque(operand.window_start),
+                                   .window_width = core::opaque(operand.window_width)};
+    const uint32_t visited = core::opaque(tiling.visited_unrotated[work.operand]);
     // Among the unrotated channels, a segment is laid out as if it were a window.
     const uint32_t start = (work.segment - window_segments) * 2 * tiling.segment_pairs;
     const Channels among = channels_of<kWidth>(pairing, start, lane, tiling.segment_pairs);
-    const uint32_t first = operand.unrotated_channel(among.first);
+    const uint32_t first = shape.unrotated_channel(among.first);
     const uint32_t second = among.first + among.gap;
-    work.in = work.out = {first, operand.unrotated_channel(second) - first,
-                          second < operand.visited_unrotated()};
-    has_data &= among.first < operand.visited_unrotated();
+    const Channels unrotated{first, shape.unrotated_channel(second) - first, second < visited};
+    work.in = work.rotates ? work.in : unrotated;
+    work.out = work.rotates ? work.out : unrotated;
+    has_data &= work.rotates || among.first < visited;
   }
   work.normalizes = Path::uses(problem, kNorm) && !in_v;
   if constexpr (Path::allows(kPartialNorm)) {
@@ -116,9 +120,8 @@ ROPEKIT_INLINE ThreadWork find_work(const Problem& problem, const Tiling& tiling
         over != core::NormOver::nothing && !(over == core::NormOver::unrotated && work.rotates);
   }
   work.first_head = row * heads_per_thread;
-  work.heads = has_data ? core::min(static_cast<int32_t>(operand.heads - work.first_head),
-                                    static_cast<int32_t>(heads_per_thread))
-                        : 0;
+  work.heads = core::min(static_cast<int32_t>(operand.heads - work.first_head),
+                         static_cast<int32_t>(has_data ? heads_per_thread : 0));
   return work;
 }
 

@@ -13,12 +13,20 @@ template <class T, int kWidth, class Path>
 struct ThroughputKernel {
   using Call = KernelArgs<Path>;
   static constexpr int kHeads = max_heads_per_thread(sizeof(T) * kWidth);
-  // These give a thread 72 registers, the kernels with every norm 80, and the general ones 112.
-  static constexpr bool kIsExtended = Path::allows(kLayerNorm) && !Path::allows(kMultiPassNorm);
-  static constexpr uint32_t kMaxThreads = kIsExtended ? 384 : kThroughputThreads;
-  static constexpr uint32_t kMinBlocks = Path::allows(kLayerNorm) ? 2 : kThroughputBlocks;
+  static constexpr bool kIsGeneral = Path::allows(kMultiPassNorm);
+  static constexpr bool kIsExtended =
+      Path::allows(kLayerNorm) && Path::allows(kNormAfter) && !kIsGeneral;
+  // No other head has the same rotations, so each thread reads its own.
+  static constexpr bool kHasOwnTables = Path::needs(kTablesPerHead);
+  // These give a thread 72 registers, the extended kernels and those with own tables 80, and the
+  // general ones 112.
+  static constexpr uint32_t kMaxThreads = kIsExtended || kHasOwnTables ? 384 : kThroughputThreads;
+  static constexpr uint32_t kMinBlocks =
+      kIsGeneral || kIsExtended || kHasOwnTables ? 2 : kThroughputBlocks;
 
-  using State = ForwardState<T, kWidth, kHeads>;
+  struct State : ForwardState<T, kWidth, kHeads, Path> {
+    core::TokenInfo info;  // with kHasOwnTables
+  };
 
   template <class Block>
   ROPEKIT_INLINE static void run(const Call& call, Block& block) {
@@ -33,7 +41,7 @@ struct ThroughputKernel {
         if (has_token(call, context)) return start(call, context, state);
         state.work.heads = 0;
       });
-      block.sync();
+      if (!kHasOwnTables) block.sync();
       if (Path::uses(call.problem, kNorm)) {
         sum_norm_groups<T, kWidth, kHeads, false>(
             call, block, visit, [&](const ThreadContext& context, const State&, int) {
@@ -74,7 +82,12 @@ struct ThroughputKernel {
     const core::Token token = token_of(call, context);
     const auto lookup = core::lookup<Path>(call.problem);
     const Rotations rotations(call, context);
-    if constexpr (Path::needs(kTables)) {
+    if constexpr (kHasOwnTables) {
+      const auto pending = lookup.load(token);
+      load(call, token, state);
+      state.info = lookup.resolve(pending);
+      if (state.info.action == Action::rotate) prefetch_own_tables(call, state);
+    } else if constexpr (Path::needs(kTables)) {
       const core::TokenInfo info =
           rotations.computes_rotations() ? lookup.resolve(lookup.load(token)) : core::TokenInfo{};
       load(call, token, state);
@@ -88,15 +101,49 @@ struct ThroughputKernel {
     }
   }
 
+  // Loaded now, they would hold 32 registers during the norm.
+  ROPEKIT_INLINE static void prefetch_own_tables(const Call& call, const State& state) {
+    const uint32_t entry_bytes =
+        call.problem.tables[0].cos.dtype == ROPEKIT_FLOAT32 ? sizeof(float) : sizeof(T);
+    ROPEKIT_UNROLL
+    for (int head = 0; head < kHeads; ++head) {
+      if (head >= state.work.heads) break;
+      const core::TableCell cell = core::table_cell<Path>(
+          call.problem, state.info, state.work.first_head + head, state.work.fragment * kWidth);
+      const uint32_t offset = cell.column * entry_bytes;
+      prefetch(cell.cos_row + offset);
+      prefetch(cell.sin_row + offset);
+    }
+  }
+
+  ROPEKIT_INLINE static auto rotations_of(const Call& call, const ThreadContext& context,
+                                          const State& state, int head) {
+    if constexpr (kHasOwnTables) {
+      ThreadWork work = state.work;
+      work.first_head += head;
+      work.heads = 1;
+      RegisterRotations<T, kWidth, 1, Path> own;
+      own.find(call.problem, work, state.info);
+      return [own](int pair) { return own.of_head(0)(pair); };
+    } else {
+      return Rotations(call, context);
+    }
+  }
+
+  // The slot comes last, so that the data's loads cannot wait for it.
   ROPEKIT_INLINE static void load(const Call& call, core::Token token, State& state) {
+    load_data(call, token, state);
+    if (Path::uses(call.problem, kStore)) state.slot = call.problem.slots.given.load_index(token);
+  }
+
+  ROPEKIT_INLINE static void load_data(const Call& call, core::Token token, State& state) {
     const auto lookup = core::lookup<Path>(call.problem);
     const Pipe pipeline(call.problem, state.work);
-    if (pipeline.uses(kSlots)) state.slot = call.problem.slots.given.load_index(token);
     if (lookup.is_absent(token)) state.work.heads = 0;
     if (pipeline.uses(kShift)) {
       Action action = Action::rotate;
       const int32_t slot =
-          lookup.resolve_slot(token, call.problem.slots.given.decode(state.slot), action);
+          lookup.resolve_slot(token, call.problem.slots.given.index(token), action);
       if (slot < 0) state.work.heads = 0;
       token = lookup.in_cache(slot);
     }
@@ -115,8 +162,7 @@ struct ThroughputKernel {
   ROPEKIT_INLINE static void finish(const Call& call, const ThreadContext& context, State& state) {
     const auto lookup = core::lookup<Path>(call.problem);
     const Pipe pipeline(call.problem, state.work);
-    const Rotations rotations(call, context);
-    Action action = rotations.action();
+    Action action = kHasOwnTables ? state.info.action : Rotations(call, context).action();
     bool may_have_fault = action != Action::rotate;
     int32_t slot = -1;
     if (pipeline.uses(kStore)) {
@@ -136,12 +182,13 @@ struct ThroughputKernel {
       if (changes) {
         Rotations::prevent_register_caching();
         pipeline.transform([&] { normalize(pipeline, state, head, values[0]); },
-                           [&](int) { return rotations; }, values);
+                           [&](int) { return rotations_of(call, context, state, head); }, values);
         state.data[head] = Pipe::Data::pack(values[0]);
       }
 
       const auto convert = [&](core::OutputIndex index, core::Token token, bool is_wanted) {
-        pipeline.convert_and_store(index, token, head, action, is_wanted, values[0], nullptr,
+        pipeline.convert_and_store(index, token, head, action, is_wanted, values[0],
+                                   pipeline.scale(index, head, pipeline.load_scale(index, head)),
                                    call.faults);
       };
       if (pipeline.has(core::kResult)) {

@@ -188,6 +188,27 @@ def test_a_shifted_cache_of_qwen_holds_the_keys_of_the_new_positions(
     assert_close([cache], [keys(grid - 7)[1]])
 
 
+def test_the_vision_tower_of_glm_ocr(monkeypatch, device):
+    code = pytest.importorskip("transformers.models.glm_ocr.modeling_glm_ocr")
+    sizes = {"depth": 1, "hidden_size": HIDDEN, "num_heads": HEADS, "patch_size": 2}
+    config = code.GlmOcrConfig(
+        vision_config={**sizes, "out_hidden_size": 8, "intermediate_size": 8}
+    )
+    config.vision_config._attn_implementation = "eager"
+    tower = randomised(code.GlmOcrVisionModel(config.vision_config), device)
+    a, seen = tower.blocks[0].attn, []
+    a.qkv.register_forward_hook(lambda module, inputs, output: seen.append(output))
+    monkeypatch.setattr(code, "eager_attention_forward", stop)
+    patches = torch.randn(2 * 4, 3 * 2 * 2 * 2, device=device)
+    wanted = inputs_of_attention(tower, patches, torch.tensor([[1, 2, 4]], device=device))
+    # The patches come in merged blocks of 2 x 2.
+    grid = torch.tensor([[0, 0, 1, 1, 0, 0, 1, 1], [0, 1, 0, 1, 2, 3, 2, 3]], device=device)
+    q, k, _ = seen[0].unflatten(-1, (3, HEADS, SIZE)).unbind(1)
+    norm = Norm(a.q_norm.weight, a.k_norm.weight, eps=config.vision_config.rms_norm_eps)
+    found = Rope.from_config(config, layer_type="vision")(q, k, positions=grid, norm=norm)
+    assert_close(found, [y[0].transpose(0, 1) for y in wanted[:2]])
+
+
 def test_cogvideox(monkeypatch, x):
     """Its text tokens come first, and are normalised but not rotated: they lie at position 0."""
     pytest.importorskip("diffusers")

@@ -195,7 +195,7 @@ class OperandNorm {
     };
     load_or(norm.weight, 1, gains_);
     if (problem_.uses(core::kBias)) load_or(norm.bias, 0, biases_);
-    if (norm.weight_offset != 0) {
+    if (!norm.gain_is_weight()) {
       map_rows(rows, width, parameter_rows(gains_), parameter_rows(gains_),
                [norm](Vector<Real> weight, auto...) { return norm.gain<Real>(weight); });
     }

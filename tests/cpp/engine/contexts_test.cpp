@@ -87,7 +87,8 @@ TEST_F(GpuContexts, AThreadWithNoneIsLeftWithNone) {
   }).join();
 }
 
-// The stream is held until all calls have returned, or else until a deadline. Returns which.
+// The stream is held until all calls have returned, or else until a deadline. Returns which. The
+// calls are few, since CUDA also waits when a stream's queue of launches is full.
 bool calls_return_while_the_stream_is_held() {
   using Clock = std::chrono::steady_clock;
   static std::atomic<bool> returned = false;
@@ -100,13 +101,15 @@ bool calls_return_while_the_stream_is_held() {
     while (!returned && !gave_up) gave_up = Clock::now() > deadline;
   };
   succeed(cudaLaunchHostFunc(stream.get(), hold, nullptr));
-  for (uint64_t seed = 0; seed < 200; ++seed) {
+  constexpr int kCalls = 60;
+  int accepted = 0;
+  for (uint64_t seed = 0; seed < kCalls; ++seed) {
     Arguments arguments = random_case(seed, Size::small, cuda_device()).arguments;
     arguments.bind(memory.get(), stream.get());
-    (void)arguments.invoke();
+    accepted += arguments.invoke() == ROPEKIT_OK ? 1 : 0;
   }
   returned = true;
-  return !gave_up;
+  return !gave_up && accepted > kCalls / 2;
 }
 
 TEST_F(GpuContexts, NoCallWaitsAfterPreload) {

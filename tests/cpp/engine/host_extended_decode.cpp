@@ -2,4 +2,4 @@
 #include "engine/host_runner.hpp"
 
 ROPEKIT_INSTANTIATE(ExtendedDecode, ropekit::test::HostQueue);
-ROPEKIT_INSTANTIATE(TablesPerHead, ropekit::test::HostQueue);
+ROPEKIT_INSTANTIATE(TablesPerHeadDecode, ropekit::test::HostQueue);

@@ -1,5 +1,6 @@
 #include "engine/host_runner.hpp"
 
+#include <algorithm>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -12,8 +13,11 @@ constexpr std::byte kPoison{0xff};
 
 uint64_t volume(gpu::Dim3 size) { return uint64_t{size.x} * size.y * size.z; }
 
-gpu::Dim3 nth(uint64_t number, gpu::Dim3 size, bool reversed) {
-  if (reversed) number = volume(size) - 1 - number;
+uint64_t in_order(uint64_t number, uint64_t count, bool reversed) {
+  return reversed ? count - 1 - number : number;
+}
+
+gpu::Dim3 nth(uint64_t number, gpu::Dim3 size) {
   return {static_cast<uint32_t>(number % size.x), static_cast<uint32_t>(number / size.x % size.y),
           static_cast<uint32_t>(number / size.x / size.y)};
 }
@@ -39,7 +43,8 @@ void HostQueue::run_grid(const Program& program, const gpu::LaunchShape& shape) 
 
   bool waited = false;
   for (uint64_t number = 0; number < volume(grid); ++number) {
-    waited |= run_block(program, shape, nth(number, grid, settings_.blocks_reversed));
+    waited |= run_block(program, shape,
+                        nth(in_order(number, volume(grid), settings_.blocks_reversed), grid));
   }
   // Otherwise the next kernel, which waits only for this one, could overtake the one before.
   demand(waited, "some block must wait for earlier kernels", shape);
@@ -51,18 +56,34 @@ bool HostQueue::run_block(const Program& program, const gpu::LaunchShape& shape,
   std::vector<std::byte> shared(shape.shared_bytes, kPoison);
   std::vector<std::byte> states(threads * program.state_bytes, kPoison);
   bool waited = false;
-  for (int wanted = 0, barriers = 0; wanted <= barriers; ++wanted) {
-    for (uint64_t number = 0; number < threads; ++number) {
-      Stretch stretch{.context = {nth(number, shape.block, settings_.threads_reversed), index,
-                                  shape.block, shape.grid, reinterpret_cast<char*>(shared.data())},
-                      .states = &states[number * program.state_bytes],
-                      .next_lane = settings_.threads_reversed ? -1 : 1,
+  int barriers = 0;
+  // Returns whether the warp may go on without the others.
+  const auto run_warp = [&](uint64_t warp, int wanted) {
+    bool goes_on = false;
+    const uint64_t first = warp * gpu::kWarp;
+    const uint64_t lanes = std::min<uint64_t>(threads - first, gpu::kWarp);
+    for (uint64_t lane = 0; lane < lanes; ++lane) {
+      const uint64_t number = first + in_order(lane, lanes, settings_.threads_reversed);
+      Stretch stretch{.context = {nth(number, shape.block), index, shape.block, shape.grid,
+                                  reinterpret_cast<char*>(shared.data())},
+                      .state = &states[number * program.state_bytes],
                       .wanted = wanted};
       program.run(program.call, stretch);
       barriers = stretch.barriers;
+      goes_on = stretch.ends_within_warp;
       waited |= stretch.waited;
       demand(wanted > 0 || !stretch.ran_a_body || stretch.waited,
              "every thread must wait for earlier kernels before its first barrier", shape);
+    }
+    return goes_on;
+  };
+
+  // Each warp runs all the way to the block's next barrier before another one starts.
+  const uint64_t warps = core::ceil_div<uint64_t>(threads, gpu::kWarp);
+  for (int start = 0, end = 0; start <= barriers; start = end + 1) {
+    for (uint64_t warp = 0; warp < warps; ++warp) {
+      end = start;
+      while (run_warp(in_order(warp, warps, settings_.threads_reversed), end)) ++end;
     }
   }
   return waited;

@@ -11,16 +11,16 @@
 
 namespace ropekit::test {
 
-// One thread's view of one stretch of a kernel between two barriers. A kernel's control flow
-// depends only on its parameters and its block, so the thread reaches that stretch by running the
-// kernel from the top and skipping the bodies of all others. Bodies with no barrier between them
-// thus run back to back, before the next thread has started on either.
+// One thread's view of one stretch of a kernel between two barriers, of its block or of its warp. A
+// kernel's control flow depends only on its parameters and its block, so the thread reaches that
+// stretch by running the kernel from the top and skipping the bodies of all others. Bodies with no
+// barrier between them thus run back to back, before the next thread has started on either.
 struct Stretch {
   gpu::ThreadContext context;
-  std::byte* states;
-  int next_lane;  // 1 or -1: where the next thread's State lies
+  std::byte* state;  // the next thread's follows it
   int wanted;
   int barriers = 0;
+  bool ends_within_warp = false;  // at a shuffle, which holds no other warp back
   bool ran_a_body = false;
   bool waited = false;
 };
@@ -38,23 +38,21 @@ class HostBlock {
   void each_thread(const Body& body) {
     if (stretch_.barriers != stretch_.wanted) return;
     stretch_.ran_a_body = true;
-    body(stretch_.context, *reinterpret_cast<State*>(stretch_.states));
+    body(stretch_.context, *reinterpret_cast<State*>(stretch_.state));
   }
   void sync() const { ++stretch_.barriers; }
 
   // The first thread of each run of lanes does all of its shuffles.
   template <int kCount, class Select>
   void sum_across_lanes(uint32_t lanes, const Select& select) {
-    sync();
+    sync_warp();
     each_thread([&](const gpu::ThreadContext& context, State& own) {
       const gpu::Dim3 size = context.block_size;
       if (lanes > 32 || !std::has_single_bit(lanes) || size.x * size.y % lanes != 0) {
         throw std::logic_error("a shuffle needs a power of two of lanes, within a warp");
       }
       if ((context.thread.y * size.x + context.thread.x) % lanes != 0) return;
-      const auto of = [&](uint32_t lane) {
-        return select((&own)[static_cast<ptrdiff_t>(lane) * stretch_.next_lane]);
-      };
+      const auto of = [&](uint32_t lane) { return select((&own)[lane]); };
       for (uint32_t distance = 1; distance < lanes; distance *= 2) {
         for (uint32_t lane = 0; lane < lanes; ++lane) {
           if ((lane & distance) != 0) continue;
@@ -63,7 +61,7 @@ class HostBlock {
         }
       }
     });
-    sync();
+    sync_warp();
   }
 
   void wait_for_earlier_kernels() const { stretch_.waited = true; }
@@ -72,6 +70,8 @@ class HostBlock {
   }
 
  private:
+  void sync_warp() const { stretch_.ends_within_warp |= stretch_.barriers++ == stretch_.wanted; }
+
   Stretch& stretch_;
 };
 

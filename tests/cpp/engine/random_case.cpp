@@ -25,11 +25,12 @@ class Generator : PositionDrawer {
     if (is(Entry::shift) && random_.percent(35))
       dtype_ = random_.pick({ROPEKIT_FLOAT8_E4M3, ROPEKIT_FLOAT8_E5M2});
     is_simple_ = is_usual_ && random_.percent(50);
-    if (is_usual_ && is(Entry::rotate) && random_.percent(is_simple_ ? 45 : 30)) {
+    if (is_usual_ && is(Entry::rotate) && random_.percent(is_simple_ ? 55 : 40)) {
       form_ = static_cast<Form>(random_.between(1, static_cast<int>(Form::quantized)));
       is_simple_ = true;
     }
-    const bool has_rope = !on_tokens || form_ != Form::none || random_.percent(45);
+    const bool has_rope =
+        form_ == Form::none ? !on_tokens || random_.percent(45) : form_ != Form::tables_per_head;
     if (form_ != Form::none) dtype_ = random_.pick({ROPEKIT_BFLOAT16, ROPEKIT_FLOAT16});
     const int64_t grain_bytes = is_usual_ ? 16 : random_.pick({16, 16, 8, 1});
     grain_ = std::max<int64_t>(grain_bytes / bytes_of(dtype_), 1);
@@ -133,7 +134,8 @@ class Generator : PositionDrawer {
     };
     q_.count = heads(q_.size);
     k_.count = heads(k_.size);
-    has_tables_per_head_ = !has_rope && random_.percent(is_simple_ ? 25 : 10);
+    has_tables_per_head_ =
+        form_ == Form::tables_per_head || (!has_rope && random_.percent(is_simple_ ? 15 : 10));
     if (has_tables_per_head_) k_.count = q_.count = std::min(q_.count, k_.count);
     v_.count = random_.percent(70) && v_.size <= k_.size ? k_.count : heads(v_.size);
 

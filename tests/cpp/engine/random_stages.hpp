@@ -57,10 +57,10 @@ class StageDrawer : protected TensorDrawer {
                           : flat    ? Shape{heads.count * size}
                                     : Shape{heads.count, size};
       const auto draw = [&](double least, double most) {
-        return filled(
-            maybe_expanded(place(
-                form_ != Form::none || random_.percent(70) ? dtype_ : type_beside_data(), shape)),
-            least, most);
+        const int32_t type = form_ == Form::float32_weights               ? ROPEKIT_FLOAT32
+                             : form_ != Form::none || random_.percent(70) ? dtype_
+                                                                          : type_beside_data();
+        return filled(maybe_expanded(place(type, shape)), least, most);
       };
       if (has_weight) weight = draw(0.4 - norm.weight_offset, 1.6 - norm.weight_offset);
       if (!has_weight) norm.flags |= without_weight;

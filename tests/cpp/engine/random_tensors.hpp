@@ -8,7 +8,17 @@
 namespace ropekit::test {
 
 // The one option of a simple call that has a kernel of its own.
-enum class Form { none, axes, layer_norm, weight_per_head, norm_after, latent, quantized };
+enum class Form {
+  none,
+  axes,
+  layer_norm,
+  weight_per_head,
+  norm_after,
+  latent,
+  float32_weights,
+  tables_per_head,
+  quantized
+};
 
 class TensorDrawer {
  protected:
