@@ -1,7 +1,6 @@
 """The benchmark's command line."""
 
 import argparse
-import re
 import signal
 import sys
 from fnmatch import fnmatch
@@ -30,10 +29,9 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("list", help="name the cases")
     show = commands.add_parser("show", help="print the tables of saved results")
     show.add_argument("results", nargs="+", type=Path)
-    docs = commands.add_parser("docs", help="draw the docs' tables and chart from saved results")
-    docs.add_argument("results", nargs="+", type=Path)
-    docs.add_argument("--page", type=Path, default=Path("docs/speed.md"))
-    docs.add_argument("--chart", type=Path, default=Path("docs/speed.svg"), help=".svg or .png")
+    chart = commands.add_parser("chart", help="draw the docs' chart from a GPU's saved results")
+    chart.add_argument("results", type=Path)
+    chart.add_argument("--to", type=Path, default=Path("docs/speed.svg"), help=".svg or .png")
     return parser
 
 
@@ -59,23 +57,10 @@ def _run(options: argparse.Namespace) -> int:
             print(f"{len(cases)} cases on {device}; results go to {path}", file=sys.stderr)
             runner.run(device, cases, options.impl, path, options.time_limit)
             results = Results.load(path)
-            print(tables.render(results, markdown=False), flush=True)
+            print(tables.render(results), flush=True)
             own = (r for r in results.records if not IMPLEMENTATIONS[r.implementation].is_peer)
             sound &= all(record.status in ("ok", "unsupported") for record in own)
     return 0 if sound else 1
-
-
-def _draw(results: Results, page: Path, chart: Path) -> None:
-    begin, end = f"<!-- bench {results.device} -->", "<!-- end bench -->"
-    table = f"{begin}\n{tables.render(results, markdown=True)}{end}"
-    text, found = re.subn(f"(?s){begin}.*?{end}", lambda _: table, page.read_text())
-    if not found:
-        sys.exit(f"{page} needs the lines {begin} and {end}")
-    page.write_text(text)
-    if results.device == "cuda":
-        from bench.chart import draw
-
-        draw(results, chart)
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -86,11 +71,13 @@ def main(arguments: list[str] | None = None) -> int:
     if options.command == "list":
         print("\n".join(f"{case.device:5}{case.group:16}{case.name}" for case in CASES))
         return 0
+    if options.command == "chart":
+        from bench.chart import draw
+
+        draw(Results.load(options.results), options.to)
+        return 0
     for results in map(Results.load, options.results):
-        if options.command == "show":
-            print(tables.render(results, markdown=False))
-        else:
-            _draw(results, options.page, options.chart)
+        print(tables.render(results))
     return 0
 
 

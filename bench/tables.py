@@ -1,4 +1,4 @@
-"""Results as tables, in plain text for a terminal or in Markdown for the docs."""
+"""Results as tables in plain text."""
 
 import textwrap
 from collections import Counter, defaultdict
@@ -20,7 +20,7 @@ _OWN_TABLES = ("model", "projection")
 _TROUBLES = ("wrong", "failed", "untimed", "unavailable")
 
 
-def render(results: Results, *, markdown: bool) -> str:
+def render(results: Results) -> str:
     """Peers show their fastest correct variant; the JSON has the others."""
     machine = results.machine
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
@@ -35,7 +35,7 @@ def render(results: Results, *, markdown: bool) -> str:
     ]
     for title, rows in sections:
         if len(rows) > 1:
-            parts.append(f"**{title}**\n\n{_markdown(rows)}" if markdown else _text(title, rows))
+            parts.append(_text(title, rows))
     return "\n\n".join(parts) + "\n"
 
 
@@ -161,8 +161,3 @@ def _text(title: str, rows: Rows) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
     return "\n".join([title, *lines])
-
-
-def _markdown(rows: Rows) -> str:
-    rows = [rows[0], ["---"] * len(rows[0]), *rows[1:]]
-    return "\n".join(f"| {' | '.join(c.replace('|', '&#124;') for c in row)} |" for row in rows)

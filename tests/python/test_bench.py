@@ -158,14 +158,12 @@ def saved(tmp_path):
     return str(tmp_path / "cuda.json")
 
 
-def test_the_docs_get_verdicts_reasons_and_a_chart(saved, tmp_path):
+def test_saved_results_give_verdicts_reasons_and_a_chart(saved, tmp_path, capsys):
     pytest.importorskip("matplotlib")
-    page, chart = tmp_path / "speed.md", tmp_path / "speed.svg"
-    page.write_text("before\n<!-- bench cuda -->\nstale\n<!-- end bench -->\nafter\n")
-    assert command.main(["docs", saved, "--page", str(page), "--chart", str(chart)]) == 0
-    text = page.read_text()
-    assert text.startswith("before\n") and text.endswith("after\n") and "stale" not in text
-    assert "| qwen3-4096 | 50.0 | 48.0 | 62.5 | wrong | 0.960 | 0.800 |" in text
+    chart = tmp_path / "speed.svg"
+    assert command.main(["show", saved]) == command.main(["chart", saved, "--to", str(chart)]) == 0
+    text = capsys.readouterr().out
+    assert "qwen3-4096 50.0 48.0 62.5 wrong 0.960 0.800" in " ".join(text.split())
     assert "met: time / best peer 0.800 (<= 1.02); MISSED: of ceiling 0.960 (>= 0.98)" in text
     assert "1 met, 1 missed, 1 not measured" in text
     assert "No module named 'vllm'" in text
