@@ -82,6 +82,20 @@ def judge_honest(run, seed, several_axes):
     return wrong, found["explained"]
 
 
+@pytest.mark.parametrize(
+    ("judge", "seed", "several_axes"),
+    [
+        pytest.param(judge_planted, 188, True, id="half pairing and a first axis that stays at 0"),
+        pytest.param(judge_planted, 265, True, id="a norm whose weights are barely known"),
+        pytest.param(judge_planted, 297, True, id="a faint channel that FP8 flushes to zero"),
+        pytest.param(judge_honest, 241, False, id="Llama 3's ramp at late positions"),
+        pytest.param(judge_honest, 282, False, id="float16 input rotated in bfloat16"),
+    ],
+)
+def test_hard_cases_get_an_answer_and_no_false_statement(command_line, judge, seed, several_axes):
+    assert judge(command_line, seed, several_axes)[-2:] == ([], True)
+
+
 SEEDS = [range(20), pytest.param(range(100, 300), marks=pytest.mark.slow)]
 
 

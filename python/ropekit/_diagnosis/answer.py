@@ -22,7 +22,7 @@ def answer(tensors: Tensors, fit: Fit, model: ropekit.Rope | None) -> Diagnosis:
     angles, runs, is_known = fit.measured, fit.frequencies.runs, bool(fit.frequencies.keywords)
     windows = [angles.window] if is_known or runs else window_bounds.possible_windows(fit)
     chosen = window_bounds.likeliest_window(windows, fit) if len(windows) > 1 else None
-    fit, theta, scaling = name(fit.widened(chosen or windows[0]))
+    fit, theta, scaling = name(fit.widened(chosen or windows[0]), tensors.has_norm)
     measured, information = fit.measured_frequencies()
     is_measured = measured * np.sqrt(information) > _MEASURED_SIGMAS
     result = Diagnosis(

@@ -102,7 +102,7 @@ def note_mistakes(result: Diagnosis, fit: Fit) -> None:
         said = f"The frequencies are reciprocal: {theta}^(2i/d), where they should be ^(-2i/d)."
         result.note("reciprocal_frequencies", said)
     if result.scaling == {"rope_type": "per_pair"}:
-        said = "No formula fits the frequencies. LongRoPE's are like that, and they hide theta."
+        said = "No formula was found for the frequencies. LongRoPE's have none, and hide theta."
         result.note("per_pair_frequencies", said)
 
 

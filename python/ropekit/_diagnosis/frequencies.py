@@ -6,13 +6,13 @@ factor. Those two pair numbers are what the data shows, so they are the paramete
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from ropekit._diagnosis.numbers import TINY, Array
+from ropekit._diagnosis.numbers import TINY, TWO_PI, Array
 
 _NAMES = ("theta", "factor", "ramp_start", "ramp_end")  # the first two are held as logarithms
 _MIN_VALUES = np.array([0.1, -np.log(1e3), 0, 0])
@@ -20,6 +20,8 @@ _MAX_VALUES = np.array([np.log(1e16), np.log(1e3), 1e3, 1e3])
 _PRIOR_SIGMAS = np.array([10.0, 3.0, 100.0, 100.0])
 _PARAMETER_COUNTS = {"default": 1, "proportional": 1, "linear": 2, "yarn": 4, "llama3": 4}
 RAMPS = ("yarn", "llama3")
+TRAINED = "original_max_position_embeddings"
+_TRAINED_LENGTHS = [1 << power for power in range(7, 21)]
 _USUAL_RAMP_RATIO = {"llama3": 4, "yarn": 32}  # of the frequencies at a ramp's two ends
 _MAX_ITERATIONS, _CONVERGED = 40, 1e-3  # of Gauss-Newton; the share of the cost that a step gains
 _STEP_LENGTHS = 0.4 ** np.arange(8)
@@ -126,6 +128,20 @@ class Formula:
         covariance = np.diag(np.diag(self.covariance))
         covariance[np.ix_(free, free)] = inverse @ inverse.T
         return replace(best, covariance=covariance)
+
+    def usual_ramps(self) -> Iterator[tuple[Formula, dict[str, Any]]]:
+        """The nearby ramps of a power-of-two length and the usual other keys, with those keys."""
+        radius, decay = 2 + 4 * self.sigma("ramp_start"), np.log(self.theta) / self.pairs
+        for length in _TRAINED_LENGTHS:
+            at = {turns: np.log(length / TWO_PI / turns) / decay for turns in (1.0, 4.0, 32.0)}
+            first, last = max(at[32], 0), min(at[1], 2 * self.pairs - 1)
+            ramps: Any = (np.floor(first), np.ceil(last), {}), (first, last, {"truncate": False})
+            if self.kind == "llama3":
+                low = {"low_freq_factor": 1.0}
+                ramps = [(at[x], at[1], low | {"high_freq_factor": x}) for x in (4.0, 1.0)]
+            for start, end, keys in ramps:
+                if abs(start - self.value("ramp_start")) < radius and start < self.pairs - 1:
+                    yield self.fixed(ramp_start=start, ramp_end=end), {TRAINED: length, **keys}
 
     def _gradients(self) -> Array:
         step = _DIFFERENCE_STEP * np.eye(4)[list(self.free)]

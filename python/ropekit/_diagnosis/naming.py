@@ -2,38 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 import ropekit
 from ropekit._diagnosis.fit import Fit
-from ropekit._diagnosis.frequencies import RAMPS, Formula, FrequencyList
-from ropekit._diagnosis.numbers import TWO_PI, Array, round_numbers
+from ropekit._diagnosis.frequencies import RAMPS, TRAINED, Formula, FrequencyList
+from ropekit._diagnosis.numbers import Array, round_numbers
 from ropekit._diagnosis.regular import DECISIVE_COST, refine
 from ropekit._diagnosis.result import scaling_of
 
 # The fit, theta and the scaling. The fit has the engine's frequencies, if the words suffice for it.
 Named = tuple[Fit, float | None, dict[str, Any] | None]
 
-_TRAINED_LENGTHS = [1 << power for power in range(7, 21)]
 _THETA_TOLERANCE = 0.02  # a value is stated only if 4 or 5 sigma lie within its tolerance
 _FACTOR_TOLERANCE = 0.05
 _MIN_TOKENS_FOR_PER_PAIR = 16
 _PRIOR_COST = 1.5 * DECISIVE_COST  # in favour of a usual ramp, and of YaRN if there is an amplitude
 _SLOW = 1e-3  # about where models' ramps end, in radians per position
-_TRAINED = "original_max_position_embeddings"
 
 
-def name(fit: Fit) -> Named:
+def name(fit: Fit, has_norm: bool) -> Named:
     if keywords := fit.frequencies.keywords:
         return fit, keywords.get("theta"), scaling_of(keywords)
     if isinstance(fit.frequencies, FrequencyList):
-        # With too few tokens to fix the position, a formula may have been missed.
+        # A formula may have been missed with few tokens, or through a norm's fitted weights.
         sure = len(fit.starts) == 1 and len(fit.measured.values) >= _MIN_TOKENS_FOR_PER_PAIR
-        return fit, None, {"rope_type": "per_pair"} if sure else None
+        return fit, None, {"rope_type": "per_pair"} if sure and not has_norm else None
 
     formulas = fit.frequencies, fit.alternative
     named = [_describe(fit, formula) for formula in formulas if isinstance(formula, Formula)]
@@ -51,11 +46,12 @@ def _describe(fit: Fit, formula: Formula) -> tuple[float, Named]:
     ramp: dict[str, Any] = {}
     bonus = _PRIOR_COST * (formula.kind == "yarn" and fit.measured.amplitude() != 1)
     if formula.kind in RAMPS:
-        if usual := list(_usual_ramps(fit, formula)):
+        trials = ((_refitted(fit, formula, x), keys) for x, keys in formula.usual_ramps())
+        if usual := [(trial, keys) for trial, keys in trials if trial]:
             (formula, ramp), bonus = usual[0], bonus + _PRIOR_COST
-        if len({keys[_TRAINED] for _, keys in usual}) != 1:
+        if len({keys[TRAINED] for _, keys in usual}) != 1:
             ends = [round(formula.value(end), 1) for end in ("ramp_start", "ramp_end")]
-            ramp = {_TRAINED: None, "ramp_pairs": ends}
+            ramp = {TRAINED: None, "ramp_pairs": ends}
     scaling: dict[str, Any] = {"rope_type": formula.kind}
     if formula.kind in ("linear", *RAMPS):
         formula = _with_round(fit, formula, "factor")
@@ -90,9 +86,8 @@ def _cost(fit: Fit, inv_freq: Array) -> float:
     return float(fit.lines.chi_square(fit.starts[0], inv_freq).sum()) if fit.lines else 0.0
 
 
-def _fixed(fit: Fit, formula: Formula, **values: float) -> Formula | None:
-    """The formula with those values, if it fits about as well as before."""
-    trial: Any = formula.fixed(**values)
+def _refitted(fit: Fit, formula: Formula, trial: Any) -> Formula | None:
+    """The trial, which fixes some of the formula's values, if it fits about as well."""
     trial = refine(trial, fit.lines, fit.starts[0]) if fit.lines else trial
     close = _cost(fit, trial.inv_freq()) < _cost(fit, formula.inv_freq()) + DECISIVE_COST
     return trial if close and replace(fit, frequencies=trial).matches() else None
@@ -102,25 +97,5 @@ def _with_round(fit: Fit, formula: Formula, name: str) -> Formula:
     """With the roundest value within 3 sigma that fits."""
     tolerance = min(3 * formula.sigma(name), 0.5) + 1e-12
     numbers = round_numbers(formula.value(name), tolerance, digits=9)
-    return next(filter(None, (_fixed(fit, formula, **{name: x}) for x in numbers)), formula)
-
-
-def _usual_ramps(fit: Fit, formula: Formula) -> Iterator[tuple[Formula, dict[str, Any]]]:
-    """The ramps that fit, among those of a power-of-two length and the usual other keys."""
-    radius = 2 + 4 * formula.sigma("ramp_start")
-    for length in _TRAINED_LENGTHS:
-        for start, end, keys in _ramps_of(formula, length):
-            near = abs(start - formula.value("ramp_start")) < radius and start < formula.pairs - 1
-            if near and (fixed := _fixed(fit, formula, ramp_start=start, ramp_end=end)):
-                yield fixed, {_TRAINED: length, **keys}
-
-
-def _ramps_of(formula: Formula, length: int) -> list[tuple[float, float, dict[str, Any]]]:
-    def pair_at(revolutions: float) -> float:
-        return float(formula.pairs * np.log(length / TWO_PI / revolutions) / np.log(formula.theta))
-
-    if formula.kind == "llama3":
-        low = {"low_freq_factor": 1.0}
-        return [(pair_at(x), pair_at(1), low | {"high_freq_factor": x}) for x in (4.0, 1.0)]
-    start, end = max(pair_at(32), 0), min(pair_at(1), 2 * formula.pairs - 1)
-    return [(np.floor(start), np.ceil(end), {}), (start, end, {"truncate": False})]
+    trials = (_refitted(fit, formula, formula.fixed(**{name: x})) for x in numbers)
+    return next(filter(None, trials), formula)

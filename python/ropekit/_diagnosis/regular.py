@@ -79,8 +79,12 @@ class RegularSearch:
         starts = _close_to_best(self._starts_by_slopes)[:_RAMP_GUESSES]
         slopes = {x: lines.through_origin(x, lines.slopes, lines.slope_variances) for x in starts}
         for kind in RAMPS:
-            guessed = self._best({start: fit_formula(kind, *slopes[start]) for start in starts})
-            if fit := (guessed if len(starts) == 1 else None) or self.formula(kind) or guessed:
+            guesses = {start: fit_formula(kind, *slopes[start]) for start in starts}
+            guessed = self._best(guesses)
+            fit = (guessed if len(starts) == 1 else None) or self.formula(kind) or guessed
+            # At late positions, a free ramp may be too uncertain to unwrap the pairs inside it.
+            usual = (dict.fromkeys(starts, x) for x, _ in guesses[starts[0]].usual_ramps())
+            if fit := fit or next(filter(None, map(self._best, usual)), None):
                 fits.append(fit)
         if len(fits) < 2:
             return fits[0] if fits else None

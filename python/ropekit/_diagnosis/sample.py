@@ -48,7 +48,7 @@ class Sample:
     heads: Array
     relative_positions: Array  # less the start: [tokens], or [tokens, axes]
     non_finite_rows: int
-    lenient: bool = False
+    lenient: bool = False  # whether to allow for more noise than the lengths show
 
     @property
     def head_dim(self) -> int:
@@ -80,7 +80,7 @@ class Tensors:
     # Undoes what else lies between the tensors, such as a norm, so that only a rotation is left.
     undo: Callable[[Array, Array], tuple[Array, Array]] | None = None
     first_sampled: int = 0  # a token
-    lenient: bool = False  # whether to allow for more noise than the pairs' lengths show
+    has_norm: bool = False  # whose fitted weights add errors that the pairs' lengths don't show
 
     @classmethod
     def of(cls, before: Array, after: Array, positions: Array | None) -> Tensors:
@@ -117,7 +117,7 @@ class Tensors:
         rotated[0] |= len(rotated) < _FEW_TOKENS  # it may be at position 0, and can't be spared
         sample = wide.part(slice(None), heads)
         sample.before[~rotated[:, heads]] = sample.after[~rotated[:, heads]] = 0
-        return replace(sample, lenient=self.lenient)
+        return replace(sample, lenient=self.has_norm)
 
     def chunks(self, dtype: Any = np.float64) -> Iterator[Sample]:
         sequences, tokens, heads, channels = self.before.shape

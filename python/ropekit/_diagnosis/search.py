@@ -40,10 +40,10 @@ def diagnose(tensors: Tensors, model: ropekit.Rope | None = None) -> Diagnosis:
             else:
                 best.note("irregular_positions", "The positions are not the given ones.")
     if not best.explained and best.pairing is None:
-        best.note("nothing_fits", "No RoPE turns the first tensor into the second.")
+        best.note("nothing_fits", "No RoPE was found that turns the first tensor into the second.")
     before, after = (Tensors(x, x).wide_sample().before for x in (tensors.before, tensors.after))
     if (dtype := fp8_format(after)) and not fp8_format(before):
-        best.findings = [finding for finding in best.findings if finding.kind != "noise"]
+        best.findings = [x for x in best.findings if x.kind not in ("noise", "zeros")]
         best.note("fp8", f"The second tensor was rounded through FP8 ({dtype}), as in a key cache.")
     return best
 
@@ -90,7 +90,7 @@ def _variants(tensors: Tensors) -> Iterator[tuple[Tensors, Finding | None]]:
     for order, name in ((to_adjacent, "interleaved"), (to_adjacent.argsort(), "half")):
         yield replace(tensors, undo=partial(_permuted, order)), Finding("permuted", name)
     if heads <= MAX_HEADS and (found := find_norm(tensors.wide_sample())):
-        yield replace(tensors, undo=found[0].undo, lenient=True), Finding("norm", found[1])
+        yield replace(tensors, undo=found[0].undo, has_norm=True), Finding("norm", found[1])
 
 
 def _permuted(order: Array, before: Array, after: Array) -> tuple[Array, Array]:

@@ -28,23 +28,22 @@ _MAX_THETA = {"interleaved": 1e10, "half": 1e8}  # a bound on what is worth ruli
 
 
 def narrowest_windows(widest: MeasuredAngles) -> list[Window]:
-    """The windows that just cover the changes: more than one if the first pairs may be hidden."""
+    """Those that just cover the changes, or else the widest. The first pairs may be hidden."""
     sample, window = widest.sample, widest.window
     if window.permutes:
         return [window]
-    touched = widest.rotated_pairs() | widest.amplitude_outliers(1)
-    if not touched.any():
+    touched = np.flatnonzero(widest.rotated_pairs() | widest.amplitude_outliers(1))
+    if len(touched) == 0:
         return []
-    firsts, _ = window.output_channels()
-    start, block = int(firsts[touched.argmax()]), window.block_width
-    last = int(firsts[_last_touched(widest, int(np.flatnonzero(touched)[-1]))])
+    firsts, block = window.output_channels()[0].tolist(), window.block_width
+    start, last = firsts[touched[0]], firsts[_last_touched(widest, int(touched[-1]))]
 
     windows = []
     for offset in range(start, -1, -2 if block == 2 else -1)[: 1 + _MAX_HIDDEN_PAIRS]:
         windows.append(window.resized(((last - offset) // block + 1) * block).moved(offset))
         if not may_start_earlier(sample, windows[-1]):
             break
-    return [window for window in windows if window.end <= sample.head_dim]
+    return [window for window in windows if window.end <= sample.head_dim] or [widest.window]
 
 
 def may_start_earlier(sample: Sample, window: Window) -> bool:
@@ -93,8 +92,8 @@ def possible_windows(fit: Fit) -> list[Window]:
     longer = fit.widened(wider[-1])
     before, predicted = sample.before, predict(longer)
     if untouched:
-        nearly = rounded(before + _FREQUENCY_MARGIN * (predicted - before), sample.precision)
-        changes = (nearly != rounded(before, sample.precision)).any(axis=(0, 1))
+        stored, change = rounded(before, sample.precision), _FREQUENCY_MARGIN * (predicted - before)
+        changes = (rounded(stored + change, sample.precision) != stored).any(axis=(0, 1))
         return [window, *(w for w in wider if not changes[window.end : w.end].any())]
     rotated, unrotated = (chi_square(longer, x).sum(axis=(0, 1)) for x in (predicted, before))
     costs = {w: float((rotated - unrotated)[window.end : w.end].sum()) for w in (window, *wider)}
