@@ -254,7 +254,8 @@ def _gpu_cases() -> Iterator[Case]:
         if "sequences" in fields:
             yield case("models", f"{name}-decode", fields["sequences"], **model)
         if name in _COMPILED_MODELS:
-            yield case("models-compiled", f"{name}-compiled", tokens, **model, compiled=True)
+            short = model | {"layers": 2, "compiled": True}  # since compiling takes long
+            yield case("models-compiled", f"{name}-compiled", tokens, **short)
         yield case("models", f"{name}-training", tokens, **model, mode="training", peak_memory=True)
 
     for shapes, counts in (

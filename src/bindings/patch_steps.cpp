@@ -22,12 +22,14 @@ namespace {
 
 using Arguments = std::span<PyObject* const>;
 
+// dictionary.get(kName)
 template <Name kName>
 nb::handle item(nb::handle dictionary) {
-  return PyDict_GetItem(dictionary.ptr(), interned<kName>().ptr());
+  PyObject* const value = PyDict_GetItem(dictionary.ptr(), interned<kName>().ptr());
+  return value != nullptr ? value : Py_None;
 }
 
-bool is_true(nb::handle value) { return value.is_valid() && PyObject_IsTrue(value.ptr()) != 0; }
+bool is_true(nb::handle value) { return PyObject_IsTrue(value.ptr()) != 0; }
 
 bool is_tensor(nb::handle value) { return kind_of(value) == Kind::torch; }
 
@@ -79,7 +81,7 @@ bool writes_nothing(nb::handle module) {
   const nb::object forward = known_of<"trusted_forwards">(module);
   if (!forward.is_valid() || !attribute<"forward">(module.type()).is(forward)) return false;
   const nb::object own = attribute<"__dict__">(module);
-  if (has_hooks(own) || item<"forward">(own).is_valid() || is_true(item<"inplace">(own))) {
+  if (has_hooks(own) || !item<"forward">(own).is_none() || is_true(item<"inplace">(own))) {
     return false;
   }
   const nb::handle children = item<"_modules">(own);

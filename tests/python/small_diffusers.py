@@ -220,6 +220,16 @@ CLASSES = {
             "indicator": torch.tensor([[3] * 5 + [2] * 7] * 2),
         },
     ),
+    "Ideogram46Transformer2DModel": (
+        TOKENS,
+        {"mrope_section": (6, 5, 5)},
+        lambda: {
+            "encoder_hidden_states": R(2, 12, 16),
+            "position_ids": torch.randint(5, (2, 12, 3)),
+            "segment_ids": torch.ones(2, 12, dtype=torch.long),
+            "indicator": torch.tensor([[3] * 5 + [2] * 7] * 2),
+        },
+    ),
     "JoyImageEditTransformer3DModel": (VIDEO, {}, dict),
     "JoyImageEditPlusTransformer3DModel": (
         (2, 6, 4, 1, 2, 2),

@@ -41,11 +41,19 @@ SMALL = {
 HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 8, "mamba_chunk_size": 8}
 MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 6, 6]}}
+INDEXED = {
+    **HYBRID,
+    **{"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 32},
+    **{"indexer_budget": 16, "indexer_compress_ratio": 2},
+}
 TOWER = {"depth": 2, "num_heads": 2, "embed_dim": 64, "out_hidden_size": 32}
 SPECIAL = {
     **dict.fromkeys(["glm4v_text", "glm_image_text", "glm_ocr_text"], MROPE),
     **dict.fromkeys(["qwen2_vl_text", "qwen2_5_vl_text"], MROPE),
     **dict.fromkeys(["glm4v_vision", "qwen3_5_vision", "qwen3_vl_vision"], TOWER),
+    **dict.fromkeys(["qwen4_text", "qwen4_moe_text", "qwen4_exp_text"], INDEXED),
+    "hy_v4_vl_text": MROPE,
+    "kolibri1_1": {"index_num_heads": 1},
     "dots1": {"n_shared_experts": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "mimo_v2_flash": {"num_attention_heads": 4, "head_dim": 48},

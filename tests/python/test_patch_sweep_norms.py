@@ -13,11 +13,19 @@ transformers = pytest.importorskip("transformers")
 pytest.importorskip("diffusers")
 
 from small_diffusers import CLASSES, small_transformer  # noqa: E402
-from small_models import inputs_for, own_code_run, sharpen, small_config, small_model  # noqa: E402
+from small_models import (  # noqa: E402
+    QK_NORM,
+    inputs_for,
+    own_code_run,
+    sharpen,
+    small_config,
+    small_model,
+)
 
 from ropekit.integrations.transformers import patch  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error:ropekit has no equivalent")
+PAGE = Path(__file__).parents[2] / "docs" / "integrations.md"
 
 
 def sweep(quick, everything):
@@ -31,7 +39,13 @@ TYPES = """
     gemma4_text gemma4_unified_text gemma4_vision glm4_moe glm_moe_dsa hunyuan_v1_moe hy_v3 hy_v4
     laguna lfm2 lfm2_moe llama4_text mellum minimax_m2 minimax_m3_vl_text muse_glimmer_text
     nanochat neomme olmo3 olmo_hybrid olmoe persimmon phi qwen3_5_moe_text qwen3_5_text qwen3_moe
-    qwen3_next qwen3_vl_moe_text qwen3_vl_text
+    qwen3_next qwen3_vl_moe_text qwen3_vl_text qwen4_exp_text
+"""
+# These came after transformers 5.17.
+TYPES += """
+    apertus1p5_text beam dots3_note_text embedding_gemma2_text flint hy_v4_vl_text kolibri1
+    kolibri1_1 lara_mini mistral_large4_text molmo2_text molmo3_text muse_spark_text qwen4_moe_text
+    qwen4_text
 """
 QUICK_TYPES = "qwen3 gemma3_text olmo2 cohere hunyuan_v1_dense"
 WITH_NORM = {"cohere": "use_qk_norm", "glm4_moe": "use_qk_norm", "phi": "qk_layernorm"}
@@ -39,10 +53,15 @@ WITH_NORM = {"cohere": "use_qk_norm", "glm4_moe": "use_qk_norm", "phi": "qk_laye
 LAYERS = {
     "chameleon": "chameleon.ChameleonAttention",
     "diffusion_gemma_text": "diffusion_gemma.DiffusionGemmaEncoderTextAttention",
+    "ergo": "ergo.ErgoAttention",
     "exaone4": "exaone4_5.Exaone4_5_Attention",
     "glm5_next_vision": "glm5_next.Glm5NextVisionAttention",
     "glm_ocr_vision": "glm_ocr.GlmOcrVisionAttention",
     "hunyuan_vl_text": "hunyuan_vl.HunYuanVLDenseV1Attention",
+    "lfm3": "lfm3.Lfm3Attention",
+    "lfm3_vl_vision": "lfm3_vl.Lfm3VlVisionAttention",
+    "liquid_codec_decoder": "liquid_codec.LiquidCodecAttention",
+    "nemotron3_5_transcribe_asr_audio": "nemotron3_5_transcribe.Nemotron3_5TranscribeAttention",
     "pe_audio_encoder": "pe_audio.PeAudioEncoderAttention",
     "pe_audio_video_encoder": "pe_audio_video.PeAudioVideoEncoderAttention",
     "pe_video_encoder": "pe_video.PeVideoEncoderAttention",
@@ -60,6 +79,11 @@ QUICK_CLASSES = """
 """
 # These classes' cross-attention has q/k norms, in a method that rotates nothing.
 NO_ROTATION = re.compile(r"attn2\.|cross_attn\.")
+
+
+def require_type(model_type):
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {model_type}")
 
 
 def output_of(result):
@@ -110,6 +134,7 @@ def dtype(request, monkeypatch):
 
 @pytest.mark.parametrize("model_type", sweep(QUICK_TYPES, TYPES.split()))
 def test_transformers(model_type, dtype, device):
+    require_type(model_type)
     settings = {WITH_NORM[model_type]: True} if model_type in WITH_NORM else {}
     model = small_model(model_type, device, dtype, **settings)
     inputs = inputs_for(model)
@@ -121,6 +146,7 @@ def test_transformers(model_type, dtype, device):
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", LAYERS)
 def test_a_transformers_attention_layer(model_type):
+    require_type(model_type)
     folder, name = LAYERS[model_type].split(".")
     cls = getattr(importlib.import_module(f"transformers.models.{folder}.modeling_{folder}"), name)
     if model_type.startswith("pe_"):  # the others' configs need timm
@@ -128,7 +154,9 @@ def test_a_transformers_attention_layer(model_type):
     config = small_config(model_type, **({"num_heads": 2} if "vision" in model_type else {}))
     config._attn_implementation = "sdpa"
     torch.manual_seed(0)
-    layer = cls(config, *[0] * ("layer_idx" in inspect.signature(cls.__init__).parameters)).eval()
+    # The package kernels hides the signature.
+    takes_index = re.search(r"def __init__\([^)]*layer_idx", inspect.getsource(cls))
+    layer = (cls(config, 0) if takes_index else cls(config)).eval()
     sharpen(layer)
     taken = inspect.signature(cls.forward).parameters
     x, angles = torch.randn(1, 9, config.hidden_size), torch.randn(1, 9, layer.head_dim)
@@ -149,6 +177,46 @@ def test_diffusers(name, dtype, device):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3", "FluxTransformer2DModel"])
+def test_inductor_compiles_it_whole_and_trains(name, device):
+    if name in CLASSES:
+        model, inputs = small_transformer(name, device)
+    else:
+        model = small_model(name, device, num_hidden_layers=1)
+        inputs = {"input_ids": inputs_for(model)[0], "use_cache": False}
+
+    def step(run):
+        output = output_of(run(**inputs))
+        loss = output.square().mean()
+        return output, torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+
+    expected = step(model)
+    handle = patch(model)
+    torch.compiler.reset()
+    torch.testing.assert_close(
+        step(torch.compile(model, fullgraph=True)), expected, rtol=1e-3, atol=1e-4
+    )
+    assert all(report.fused and not report.fell_back for report in handle.report.values())
+
+
+@pytest.mark.slow
+def test_the_sweep_has_nine_in_ten_transformers_models_and_the_docs_list_the_rest():
+    from transformers.models.auto.configuration_auto import model_type_to_module_name
+
+    defines_norm = re.compile(rf"self\.\w*({QK_NORM.pattern})\w* = ")
+    names = {
+        path.parent.name
+        for path in Path(transformers.__file__).parent.glob("models/*/modeling_*.py")
+        for cls in re.split(r"\n(?:class|def) ", path.read_text())
+        if defines_norm.search(cls) and re.search(r"rotary|rope\b|position_embeddings", cls)
+    }
+    covered = set(map(model_type_to_module_name, (TYPES + QUICK_TYPES).split()))
+    covered |= {layer.partition(".")[0] for layer in LAYERS.values()}
+    assert len(names & covered) >= max(0.9 * len(names), 50)
+    assert not {name for name in names - covered if f"`{name}`" not in PAGE.read_text()}
+
+
+@pytest.mark.slow
 def test_the_docs_list_each_diffusers_class_that_the_sweep_leaves_out():
     import diffusers
 
@@ -156,6 +224,5 @@ def test_the_docs_list_each_diffusers_class_that_the_sweep_leaves_out():
     sources = [path.read_text() for path in folder.glob("*.py")]
     rotating = "\n".join(source for source in sources if re.search(r"rotary|\brope\b", source))
     names = set(re.findall(r"^class (\w+)\(\s*ModelMixin", rotating, re.MULTILINE))
-    page = (Path(__file__).parents[2] / "docs" / "integrations.md").read_text()
     assert len(names & set(CLASSES)) >= 50
-    assert not {name for name in names - set(CLASSES) if f"`{name}`" not in page}
+    assert not {name for name in names - set(CLASSES) if f"`{name}`" not in PAGE.read_text()}

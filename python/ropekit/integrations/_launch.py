@@ -145,7 +145,7 @@ def _template(piece: Piece, has_k: bool) -> Template:
 def _call_of(template: Template, q: Operands, k: Operands | None) -> Call:
     """That of a piece that is only copied has no layout."""
     blank, piece, as_given = template
-    fields = list(blank)
+    fields: list[Any] = list(blank)
     fields[_Q], fields[_Q_WEIGHT], fields[_Q_BIAS], tables = q
     if k is not None:
         fields[_K], fields[_K_WEIGHT], fields[_K_BIAS], _ = k

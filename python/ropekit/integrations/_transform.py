@@ -317,9 +317,9 @@ class Transform:
         else:
             node.args = [self._real(each) for each in node.args]
         node.keywords = [self._real(keyword) for keyword in node.keywords]
-        name = node.func.attr
-        if (name in VIEWS and is_deferred) or (name == "view" and owner in self._ever):
-            node.args[:0] = node.func.value, ast.Constant(name)
+        method = node.func.attr
+        if (method in VIEWS and is_deferred) or (method == "view" and owner in self._ever):
+            node.args[:0] = node.func.value, ast.Constant(method)
             node.func = load(PREFIX + "view")
         return node, is_deferred
 
