@@ -46,7 +46,8 @@ struct ThroughputKernel {
         sum_norm_groups<T, kWidth, kHeads, false>(
             call, block, visit, [&](const ThreadContext& context, const State&, int) {
               Rotations::prevent_register_caching();
-              return Rotations(call, context);
+              static_assert(!kHasOwnTables || !Path::allows(kNormAfter), "which alone calls this");
+              return [&](int pair) { return Rotations(call, context)(pair); };
             });
       }
       block.each_thread([&](const ThreadContext& context, State& state) {
@@ -81,18 +82,19 @@ struct ThroughputKernel {
   ROPEKIT_INLINE static void start(const Call& call, const ThreadContext& context, State& state) {
     const core::Token token = token_of(call, context);
     const auto lookup = core::lookup<Path>(call.problem);
-    const Rotations rotations(call, context);
     if constexpr (kHasOwnTables) {
       const auto pending = lookup.load(token);
       load(call, token, state);
       state.info = lookup.resolve(pending);
       if (state.info.action == Action::rotate) prefetch_own_tables(call, state);
     } else if constexpr (Path::needs(kTables)) {
+      const Rotations rotations(call, context);
       const core::TokenInfo info =
           rotations.computes_rotations() ? lookup.resolve(lookup.load(token)) : core::TokenInfo{};
       load(call, token, state);
       if (rotations.computes_rotations()) rotations.find(state.work, info, 0);
     } else {
+      const Rotations rotations(call, context);
       load(call, token, state);
       if (!rotations.computes_rotations()) return;
       const uint64_t frequency = rotations.load_frequency(state.work);
