@@ -75,7 +75,8 @@ def text_of(value: Any, name: str) -> str:
 
 
 def flag_of(value: Any, name: str) -> bool:
-    return bool(value)
+    # PyTorch 2.5 can't trace bool() of a symbolic int.
+    return True if value else False  # noqa: SIM210
 
 
 def length_of(seq_len: Any) -> Any:
