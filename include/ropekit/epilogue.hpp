@@ -85,7 +85,7 @@ class FromRegisters {
     function_(tile, &accumulators(0), WarpQuad{static_cast<uint32_t>(thread) % 4});
   }
 
- private:
+ protected:
   const Function& function_;
 };
 
@@ -94,7 +94,29 @@ class FromRegisters {
 // The collective epilogue that runs a Function, such as a Qkv. Its Arguments are that Function. It
 // takes no shared memory.
 template <class Function>
-using Collective = cutlass::epilogue::collective::detail::Sm90TmaWarpSpecializedAdapter<
-    detail::FromRegisters<Function>>;
+class Collective : public cutlass::epilogue::collective::detail::Sm90TmaWarpSpecializedAdapter<
+                       detail::FromRegisters<Function>> {
+ public:
+  using Base = cutlass::epilogue::collective::detail::Sm90TmaWarpSpecializedAdapter<
+      detail::FromRegisters<Function>>;
+  using Base::Base;
+
+  // The kernel has a warp that would load C. Here it prefetches, and nothing waits for it.
+  CUTLASS_DEVICE bool is_producer_load_needed() const { return true; }
+
+  template <class Pipeline, class State, class Shape, class TileShape, class TileIndex,
+            class TiledMma, class... Unused>
+  CUTLASS_DEVICE State load(Pipeline, State state, Shape shape, TileShape, TileIndex tile_index,
+                            TiledMma, int lane, const Unused&...) const {
+    constexpr int kRows = cute::size<0>(TileShape{});
+    constexpr int kColumns = cute::size<1>(TileShape{});
+    const int first_row = cute::get<0>(tile_index) * kRows;
+    const int rows = cute::max(cute::min(cute::get<0>(shape) - first_row, int{kRows}), 0);
+    this->function_.prefetch({static_cast<uint32_t>(first_row), static_cast<uint32_t>(rows),
+                              static_cast<uint32_t>(cute::get<1>(tile_index) * kColumns), kColumns},
+                             static_cast<uint32_t>(lane));
+    return state;
+  }
+};
 
 }  // namespace ropekit::epilogue

@@ -8,8 +8,9 @@ from reference import Exact, assert_right, assert_same_bits, normalise, passing,
 import ropekit
 
 HEADS = (16, 8)
-TOKENS = 1000  # enough to be one kernel
+TOKENS = 4200  # enough to be one kernel, with a hidden size of LONG_ROW
 HIDDEN = 64
+LONG_ROW = 1024
 
 
 def fuses(kit):
@@ -26,6 +27,12 @@ def tokens_on(kit):
 def coarse(shape, dtype):
     """-1, 0 or 1. A product of such matrices is exact, even where it is rounded to bfloat16."""
     return np.random.default_rng(shape).integers(-1, 2, shape).astype(dtype)
+
+
+def put_matrix(kit, matrix):
+    """On a GPU, zeros lengthen the rows: the product is the same, and the plan fuses it."""
+    zeros = np.zeros((*matrix.shape[:-1], LONG_ROW - HIDDEN), matrix.dtype)
+    return kit.put(np.concatenate([matrix, zeros], -1) if kit.device == "cuda" else matrix)
 
 
 def product_of(x, weight, bias=0.0, heads=HEADS):
@@ -49,7 +56,7 @@ def test_q_k_and_v_are_those_of_the_formula(any_kit, batch, head_dim, window):
     x, weight, bias = (coarse(s, "float16") for s in ((*tokens, HIDDEN), (rows, HIDDEN), (rows,)))
     gain = noise((head_dim,), "float16")
     norm = ropekit.Norm(kit.put(gain), kit.put(-gain), eps=1e-6)
-    arguments = kit.put(x), kit.put(weight)
+    arguments = put_matrix(kit, x), put_matrix(kit, weight)
     options = {"heads": HEADS, "bias": kit.put(bias), "offsets": 70000, "norm": norm}
     rope = ropekit.Rope(head_dim, **window)
     assert rope.can_fuse(*arguments, **options) == fuses(kit)
@@ -76,7 +83,7 @@ def test_k_and_v_go_to_their_slots_and_padding_to_none(kit, cache_dtype):
     store = ropekit.Store(
         caches[0], kit.put(slots), v_cache=caches[1], k_scale=kit.put(scales), v_scale=0.25
     )
-    rope, arguments = ropekit.Rope(128), (kit.put(x), kit.put(weight))
+    rope, arguments = ropekit.Rope(128), (put_matrix(kit, x), put_matrix(kit, weight))
     options = {"heads": HEADS, "positions": kit.put(positions), "store": store}
     assert rope.can_fuse(*arguments, **options) == fuses(kit)
     assert_same_bits(kit.get(caches[0]), before)
@@ -97,8 +104,8 @@ def test_packed_sequences_start_at_their_offsets(kit):
     count = tokens_on(kit)
     x, weight = coarse((count, HIDDEN), "bfloat16"), coarse((4096, HIDDEN), "bfloat16")
     q, _, _ = ropekit.Rope(128).project(
-        kit.put(x),
-        kit.put(weight),
+        put_matrix(kit, x),
+        put_matrix(kit, weight),
         heads=HEADS,
         cu_seqlens=kit.put([0, 3, count]),
         offsets=kit.put([50, 7]),
@@ -110,8 +117,8 @@ def test_packed_sequences_start_at_their_offsets(kit):
 def test_a_bad_slot_is_reported(kit):
     count = tokens_on(kit)
     x, weight = (
-        kit.put(noise((count, HIDDEN), "bfloat16")),
-        kit.put(noise((4096, HIDDEN), "bfloat16")),
+        put_matrix(kit, noise((count, HIDDEN), "bfloat16")),
+        put_matrix(kit, noise((4096, HIDDEN), "bfloat16")),
     )
     k_cache, v_cache = (kit.put(np.zeros((count, 1, 8, 128)), "bfloat16") for _ in "kv")
     store = ropekit.Store(k_cache, kit.put(np.arange(count) + 1), v_cache=v_cache)
@@ -132,7 +139,7 @@ def test_a_bad_slot_is_reported(kit):
 def test_a_call_that_is_not_fused_still_works(kit, dtype, head_dim, tokens, norm):
     tokens = min(tokens, tokens_on(kit))
     x, weight = coarse((tokens, HIDDEN), dtype), coarse((32 * head_dim, HIDDEN), dtype)
-    rope, arguments = ropekit.Rope(head_dim), (kit.put(x), kit.put(weight))
+    rope, arguments = ropekit.Rope(head_dim), (put_matrix(kit, x), put_matrix(kit, weight))
     options = {"heads": HEADS, "norm": ropekit.Norm(1, 1, eps=1e-6, **norm)}
     assert not rope.can_fuse(*arguments, **options)
     found = kit.get(rope.project(*arguments, **options)[0])

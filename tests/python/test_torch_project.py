@@ -13,18 +13,18 @@ HEADS = (16, 8)
 
 
 class Layer(torch.nn.Module):
-    """On a GPU it has enough tokens to be one kernel."""
+    """On a GPU it is large enough to be one kernel."""
 
     def __init__(self, device, dtype=torch.bfloat16, stores=False):
         super().__init__()
         torch.manual_seed(0)
         like = {"device": device, "dtype": dtype}
-        tokens = 1000 if device == "cuda" else 6
-        self.qkv = torch.nn.Linear(64, 4096, **like)
+        tokens, hidden = (4200, 1024) if device == "cuda" else (6, 64)
+        self.qkv = torch.nn.Linear(hidden, 4096, **like)
         self.q_norm, self.k_norm = (torch.nn.RMSNorm(128, eps=1e-6, **like) for _ in "qk")
         for norm in (self.q_norm, self.k_norm):
             torch.nn.init.uniform_(norm.weight, 0.5, 1.5)
-        self.inputs = randn(tokens, 64, **like), 7 * torch.randperm(tokens, device=device)
+        self.inputs = randn(tokens, hidden, **like), 7 * torch.randperm(tokens, device=device)
         self.caches = [torch.zeros(7 * tokens, 1, 8, 128, **like) for _ in "kv" if stores]
 
     def forward(self, x, positions, method="project"):

@@ -6,6 +6,13 @@
 
 namespace ropekit::epilogue {
 
+// Only a hint, so the address need not be valid.
+ROPEKIT_INLINE void prefetch([[maybe_unused]] const void* address) {
+#if defined(__CUDA_ARCH__)
+  asm volatile("prefetch.L1 [%0];" : : "l"(address));
+#endif
+}
+
 // A bias or a weight, with consecutive values for a head's channels and aligned to two of them; or
 // scales, with one value for a head.
 struct Parameter {
@@ -93,9 +100,26 @@ struct Window {
   }
 };
 
+struct HeadPlace {
+  uint32_t operand;  // kOperandCount past the last head
+  uint32_t index;    // in that operand
+};
+
 struct Arguments {
   Operand operands[kOperandCount];
   Window window{};
+
+  // Of a head that is counted along the whole product.
+  [[nodiscard]] ROPEKIT_INLINE HeadPlace place_of(uint32_t head) const {
+    HeadPlace place{kQ, head};
+    ROPEKIT_UNROLL
+    for (uint32_t operand = kQ; operand < kOperandCount; ++operand) {
+      const uint32_t heads = operands[operand].heads;
+      if (place.operand == operand && place.index >= heads)
+        place = {operand + 1, place.index - heads};
+    }
+    return place;
+  }
 };
 
 // The simplest source of positions and slots. A type of your own needs the same members.
@@ -115,6 +139,11 @@ struct TokenArrays {
       return positions[axis * axis_stride];
     }
   };
+
+  ROPEKIT_INLINE void prefetch(uint32_t row) const {
+    epilogue::prefetch(positions + row);
+    if (slots != nullptr) epilogue::prefetch(slots + row);
+  }
 
   [[nodiscard]] ROPEKIT_INLINE Token at(uint32_t row) const {
     const int64_t slot = slots != nullptr ? slots[row] : 0;

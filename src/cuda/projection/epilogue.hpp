@@ -47,17 +47,37 @@ class ProjectionTokens {
   ROPEKIT_INLINE ProjectionTokens(const ProjectionArgs& args, bool reports)
       : args_(args), reports_(reports) {}
 
+  ROPEKIT_INLINE void prefetch(uint32_t row) const {
+    const TokenProblem& problem = args_.problem;
+    const core::Token token = problem.tokens.at(row);
+    if (Path::uses(problem, core::kPositions))
+      epilogue::prefetch(problem.positions.given.at(token));
+    if (Path::uses(problem, core::kSlots)) epilogue::prefetch(problem.slots.given.at(token));
+  }
+
   [[nodiscard]] ROPEKIT_INLINE Token at(uint32_t row) const {
     const TokenProblem& problem = args_.problem;
-    if (reports_) check_shared_tensors(row);
-    const core::TokenInfo info = core::lookup<Path>(problem).locate(
-        problem.tokens.at(row), [&](const core::Fault& fault) { report(fault); });
+    if (core::unlikely(reports_)) check_shared_tensors(row);
+    const auto lookup = core::lookup<Path>(problem);
+    const core::Token token = problem.tokens.at(row);
+    // The steps of `locate`, with the slot's load in flight beside the position's.
+    const bool has_slots = Path::uses(problem, core::kSlots);
+    const core::RawIndex raw = has_slots ? problem.slots.given.load_index(token) : core::RawIndex{};
+    const auto pending = lookup.load(token);
+    const int64_t slot = problem.slots.given.decode(raw);
+    core::TokenInfo info = lookup.resolve(pending, [&](const core::Fault& fault) {
+      if (slot >= 0) report(fault);
+    });
+    if (has_slots) {
+      info.slot = lookup.resolve_slot(token, slot, info.action,
+                                      [&](const core::Fault& fault) { report(fault); });
+    }
     return {problem, info, info.slot, info.action == core::TokenAction::rotate};
   }
 
  private:
   ROPEKIT_INLINE void report(const core::Fault& fault) const {
-    if (reports_) args_.faults->record(fault);
+    if (core::unlikely(reports_)) args_.faults->record(fault);
   }
 
   // Each row checks a share of cu_seqlens and of the scales.
@@ -91,13 +111,21 @@ class ProjectionTokens {
 
 template <class T>
 struct ProjectionEpilogue : ProjectionArgs {
+  ROPEKIT_INLINE void prefetch(const epilogue::TileExtent& tile, uint32_t lane) const {
+    const ProjectionTokens<T> tokens(*this, false);
+    if (tile.columns == 256) return epilogue::prefetch_tile<T, 256>(arguments, tokens, tile, lane);
+    if (head_size == 128) return epilogue::prefetch_tile<T, 128>(arguments, tokens, tile, lane);
+    epilogue::prefetch_tile<T, 64>(arguments, tokens, tile, lane);
+  }
+
+  // Only the square tile serves heads of half its width.
   template <int kMmas, int kColumns, class Quad>
   ROPEKIT_INLINE void operator()(const epilogue::ThreadTile<kMmas, kColumns>& tile,
                                  float* accumulators, const Quad& quad) const {
     const ProjectionTokens<T> tokens(*this, tile.first_column == 0);
-    if (head_size == kColumns) {
+    if (kMmas == 1 || head_size == kColumns) {
       epilogue::finish_tile<T, kColumns>(arguments, tokens, tile, accumulators, quad);
-    } else {
+    } else if constexpr (kMmas > 1) {
       epilogue::finish_tile<T, kColumns / 2>(arguments, tokens, tile, accumulators, quad);
     }
   }

@@ -26,8 +26,7 @@ struct Gemm {
       Element, cutlass::layout::ColumnMajor, 8, float,
       cute::Shape<cute::Int<kTile.rows>, cute::Int<kTile.columns>, cute::Int<kTileDepth>>, Cluster,
       cutlass::gemm::collective::StageCountAutoCarveout<kBarrierBytes>,
-      std::conditional_t<kTile == kPingPongTile, cutlass::gemm::KernelTmaWarpSpecializedPingpong,
-                         cutlass::gemm::KernelTmaWarpSpecializedCooperative>>::CollectiveOp;
+      cutlass::gemm::KernelTmaWarpSpecializedPingpong>::CollectiveOp;
   // A struct of its own keeps CUTLASS's long template arguments out of the kernel's name.
   struct Kernel
       : cutlass::gemm::kernel::GemmUniversal<cute::Shape<int, int, int, int>, Mainloop,
@@ -96,8 +95,8 @@ const char* cutlass_version() {
 void launch_projection(const Launcher& launcher, const core::Job& job,
                        const core::Projection& projection, const ProjectionPlan& plan) {
   core::with_type<device::BFloat16, device::Float16>(job.problem.dtype, [&]<class T>(T) {
-    plan.tile == kPingPongTile ? launch<T, kPingPongTile>(launcher, job, projection, plan)
-                               : launch<T, kCooperativeTile>(launcher, job, projection, plan);
+    plan.tile == kSquareTile ? launch<T, kSquareTile>(launcher, job, projection, plan)
+                             : launch<T, kWideTile>(launcher, job, projection, plan);
   });
 }
 

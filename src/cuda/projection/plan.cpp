@@ -15,11 +15,11 @@ using core::Problem;
 constexpr int64_t kTmaAlignment = 16;
 constexpr int64_t kMaxTmaStride = int64_t{1} << 40;
 
-// A time is the hidden size at which the main loop of a 128 x 128 tile takes as long. The first was
-// measured on an H100. The others are estimates, the second from the epilogue's instruction count.
-constexpr double kSeparatePassTime = 500;      // the usual pass over such a tile
-constexpr double kExposedEpilogueTime = 300;   // its epilogue, where no main loop hides it
-constexpr double kCooperativeMainLoop = 0.95;  // over the ping-pong one
+// A time is the hidden size at which a tile's main loop takes as long. The first two are fitted on
+// an H200, so that a close call goes to two steps. The third is an estimate.
+constexpr double kSeparatePassTime = 275;  // the usual pass over a tile
+constexpr double kEpilogueTime = 1000;
+constexpr double kFurtherAxisTime = 500;  // each takes a pass of the rotation
 
 bool are_aligned(int64_t bytes, const void* address, std::initializer_list<int64_t> strides) {
   return reinterpret_cast<uintptr_t>(address) % bytes == 0 &&
@@ -80,11 +80,11 @@ const char* unfused_stage(const Problem& problem) {
   return nullptr;
 }
 
-double time_of(const ProjectionPlan& plan, const core::Projection& projection) {
-  const auto hidden = static_cast<double>(projection.hidden);
-  const double waves = ceil_div(plan.order.count, plan.clusters);
-  if (plan.tile == kPingPongTile) return waves * hidden + kExposedEpilogueTime;
-  return waves * 2 * (kCooperativeMainLoop * hidden + kExposedEpilogueTime);
+// An epilogue hides behind a main loop that is at least as long, and the last one behind nothing.
+double time_of(const ProjectionPlan& plan, const Problem& problem, double hidden) {
+  const int32_t axes = problem.uses(kAxes) ? problem.positions.axis_count : 1;
+  const double epilogue = kEpilogueTime + (axes - 1) * kFurtherAxisTime;
+  return ceil_div(plan.order.count, plan.clusters) * std::max(hidden, epilogue) + epilogue;
 }
 
 // In tiles of 128 x 128.
@@ -125,37 +125,29 @@ const char* unfused_form(const Problem& problem, const core::Projection& project
   return nullptr;
 }
 
-ProjectionPlan plan_with(const Tile& tile, const Problem& problem, const DeviceTraits& device) {
+ProjectionPlan plan_projection(const Problem& problem, const DeviceTraits& device) {
+  const Tile& tile =
+      problem.operands[core::kQ].head_size > kSquareTile.columns ? kWideTile : kSquareTile;
   const uint32_t height = tile.rows * tile.cluster_rows;
   const uint32_t width = tile.columns * tile.cluster_columns;
   const uint32_t rows = ceil_div(problem.tokens.count, height);
   const uint32_t columns = ceil_div(channels_of(problem), width);
   const uint32_t resident = std::max(device.multiprocessors / 2, 1);
-  const double side_of_square = std::sqrt(static_cast<double>(resident) * height / width);
-  const auto bands = static_cast<uint32_t>(std::max(std::round(columns / side_of_square), 1.0));
+  // Half the side of a square was faster than the whole for short prompts, and no slower for long.
+  const double band_width = std::sqrt(static_cast<double>(resident) * height / width) / 2;
+  const auto bands = static_cast<uint32_t>(std::max(std::round(columns / band_width), 1.0));
   return {tile, TileOrder::of(rows, columns, ceil_div(columns, bands)),
           std::min(resident, rows * columns)};
-}
-
-ProjectionPlan plan_projection(const Problem& problem, const core::Projection& projection,
-                               const DeviceTraits& device) {
-  const ProjectionPlan ping_pong = plan_with(kPingPongTile, problem, device);
-  const ProjectionPlan cooperative = plan_with(kCooperativeTile, problem, device);
-  // Each kernel is compiled for heads of its tile's width, and of half that.
-  const uint32_t head_size = problem.operands[core::kQ].head_size;
-  if (head_size != 128) return head_size < 128 ? ping_pong : cooperative;
-  return time_of(ping_pong, projection) <= time_of(cooperative, projection) ? ping_pong
-                                                                            : cooperative;
 }
 
 // The matrix product of the two steps is taken to keep every multiprocessor busy, since a BLAS has
 // many more tiles to choose from.
 bool beats_two_steps(const ProjectionPlan& plan, const Problem& problem,
                      const core::Projection& projection, const DeviceTraits& device) {
-  const double work =
-      area_of(problem) * (static_cast<double>(projection.hidden) + kSeparatePassTime);
+  const auto hidden = static_cast<double>(projection.hidden);
   return problem.tokens.count >= core::kMinFusedTokens &&
-         time_of(plan, projection) * device.multiprocessors <= work;
+         time_of(plan, problem, hidden) * device.multiprocessors <=
+             area_of(problem) * (hidden + kSeparatePassTime);
 }
 
 }  // namespace ropekit::gpu

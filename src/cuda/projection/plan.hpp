@@ -17,10 +17,10 @@ struct Tile {
   bool operator==(const Tile&) const = default;
 };
 
-// Two warp groups take turns, so one's epilogue runs beside the other's main loop.
-inline constexpr Tile kPingPongTile{128, 128, 1, 2};
-// Two warp groups share a tile. That loads less for each product, and hides no epilogue.
-inline constexpr Tile kCooperativeTile{128, 256, 2, 1};
+// Two warp groups take tiles in turn, so one's epilogue runs beside the other's main loop. A tile
+// holds whole heads, so those of 256 need the wide one. Both make a cluster of 128 x 256.
+inline constexpr Tile kSquareTile{128, 128, 1, 2};
+inline constexpr Tile kWideTile{64, 256, 2, 1};
 
 // The order in which clusters take their tiles: down a band of a few columns, and then down the
 // next. So those that run together cover a near square, which reads the least from memory. The last
@@ -59,13 +59,10 @@ uint32_t channels_of(const core::Problem& problem);
 // Why the kernel cannot run this form of call, or null.
 const char* unfused_form(const core::Problem& problem, const core::Projection& projection);
 
-ProjectionPlan plan_with(const Tile& tile, const core::Problem& problem,
-                         const DeviceTraits& device);
+// For a form that the kernel can run.
+ProjectionPlan plan_projection(const core::Problem& problem, const DeviceTraits& device);
 
-// The best plan for a form that the kernel can run, and whether it beats a matrix product followed
-// by the usual pass.
-ProjectionPlan plan_projection(const core::Problem& problem, const core::Projection& projection,
-                               const DeviceTraits& device);
+// Whether the plan is clearly faster than a matrix product followed by the usual pass.
 bool beats_two_steps(const ProjectionPlan& plan, const core::Problem& problem,
                      const core::Projection& projection, const DeviceTraits& device);
 

@@ -12,7 +12,7 @@ const char* project(const core::Job& job, const core::Projection& projection, bo
   const Launcher launcher(job.device.index, job.stream);
   const DeviceTraits& device = launcher.traits();
   if (!device.is_hopper) return "the GPU is not a Hopper one";
-  const ProjectionPlan plan = plan_projection(job.problem, projection, device);
+  const ProjectionPlan plan = plan_projection(job.problem, device);
   if (!beats_two_steps(plan, job.problem, projection, device))
     return "at these sizes, a matrix product and the usual pass are faster";
   if (runs) {

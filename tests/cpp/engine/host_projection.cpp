@@ -16,11 +16,10 @@ class HostGemm {
         columns_(gpu::channels_of(job.problem)),
         epilogue_{gpu::ProjectionArgs::of(job, projection, &faults)} {}
 
-  // A warp has 16 of an instruction's 64 rows. A warp group issues kMmas of them, and a second
-  // group has the rest of the tile, if any.
+  // A warp has 16 of an instruction's 64 rows. A tile is kMmas instructions.
   template <int kMmas, int kColumns>
   void run_tile(uint32_t first_row, uint32_t first_column) {
-    for (uint32_t warp = 0; warp < 8 / kMmas; ++warp) {
+    for (uint32_t warp = 0; warp < 4; ++warp) {
       // One warp past the end is enough to see that such warps store nothing.
       if (first_row + 16 * warp >= rows_ + 16) return;
       for (uint32_t quad = 0; quad < 8; ++quad) {
@@ -76,9 +75,8 @@ gpu::FaultRecord project_on_host(const core::Job& job, const core::Projection& p
             (place.row * tile.cluster_rows + block % tile.cluster_rows) * tile.rows;
         const uint32_t column =
             (place.column * tile.cluster_columns + block / tile.cluster_rows) * tile.columns;
-        tile == gpu::kPingPongTile
-            ? gemm.template run_tile<2, gpu::kPingPongTile.columns>(row, column)
-            : gemm.template run_tile<1, gpu::kCooperativeTile.columns>(row, column);
+        tile == gpu::kSquareTile ? gemm.template run_tile<2, gpu::kSquareTile.columns>(row, column)
+                                 : gemm.template run_tile<1, gpu::kWideTile.columns>(row, column);
       }
     }
   });

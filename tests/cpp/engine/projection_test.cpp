@@ -65,7 +65,7 @@ struct Described {
   [[nodiscard]] std::optional<gpu::ProjectionPlan> plan() const {
     core::Job job;
     const core::Projection product = validate(job);
-    const gpu::ProjectionPlan best = gpu::plan_projection(job.problem, product, kH100);
+    const gpu::ProjectionPlan best = gpu::plan_projection(job.problem, kH100);
     if (!gpu::beats_two_steps(best, job.problem, product, kH100)) return {};
     return best;
   }
@@ -204,6 +204,13 @@ TEST(ProjectionPlan, APrefillIsFusedAndFillsTheGpuButADecodeStepIsNot) {
       EXPECT_TRUE(plan.tile.columns == head_size || plan.tile.columns == 2 * head_size);
     }
   }
+}
+
+// Each of these was measured to lose, but for the last, where no main loop hides the epilogue.
+TEST(ProjectionPlan, FewWavesAnEmptyLastWaveOrAShortMainLoopTakeTwoSteps) {
+  EXPECT_FALSE(Described(512, 1024, 16).plan());
+  EXPECT_FALSE(Described(1100, 4096, 32).plan());
+  EXPECT_FALSE(Described(8192, 256, 16).plan());
 }
 
 }  // namespace

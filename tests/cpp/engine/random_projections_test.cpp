@@ -1,4 +1,4 @@
-// Random projections, with both tiles and at sizes that the plan would leave to two steps. Each is
+// Random projections, also at sizes that the plan would leave to two steps. Each is
 // right in every byte, and reports its faults.
 //
 //   ROPEKIT_TEST_SEED         the first case; each later one adds 1
@@ -31,11 +31,8 @@ struct Planned {
     if (const char* reason = gpu::unfused_form(job.problem, projection)) {
       throw std::logic_error(reason);
     }
-    const uint32_t head_size = job.problem.operands[core::kQ].head_size;
-    const bool is_wide = head_size == 128 ? seed % 2 == 0 : head_size > 128;
     // On a small GPU, each block takes many tiles.
-    plan = gpu::plan_with(is_wide ? gpu::kCooperativeTile : gpu::kPingPongTile, job.problem,
-                          {.multiprocessors = std::array{2, 6, 132}[seed / 2 % 3]});
+    plan = gpu::plan_projection(job.problem, {.multiprocessors = std::array{2, 6, 132}[seed % 3]});
   }
 
   core::Job job;
