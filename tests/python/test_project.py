@@ -213,3 +213,8 @@ X, WEIGHT, CACHE, SLOTS = noise((3, 8)), noise((16, 8)), noise((2, 2, 1, 4)), np
 def test_bad_input_is_named(method, change, error, words):
     with pytest.raises(error, match=words):
         getattr(ropekit.Rope(4), method)(**{"x": X, "weight": WEIGHT, "heads": (2, 1), **change})
+
+
+def test_info_gives_the_release_of_cutlass_or_none():
+    release = ropekit.info()["cutlass"]
+    assert release is None or [int(part) for part in release.split(".")] >= [4, 2]

@@ -88,7 +88,10 @@ void launch(const Launcher& launcher, const core::Job& job, const core::Projecti
 }  // namespace
 
 const char* cutlass_version() {
-  static const std::string version = cutlass::getVersionString();
+  // CUTLASS's own getVersionString() is an unfilled template in its wheel.
+  static const std::string version = std::to_string(CUTLASS_MAJOR) + '.' +
+                                     std::to_string(CUTLASS_MINOR) + '.' +
+                                     std::to_string(CUTLASS_PATCH);
   return version.c_str();
 }
 
