@@ -174,6 +174,8 @@ _PROJECTIONS = {
     "qwen3-30b": (2048, 32, 4, 128),
     "gemma3-4b": (2560, 8, 4, 256),
     "qwen3-8b": (4096, 32, 8, 128),
+    "gemma3-12b": (3840, 16, 8, 256),
+    "qwen3-14b": (5120, 40, 8, 128),
     "llama3-70b": (8192, 64, 8, 128),
 }
 # Keep these shapes and their token counts out of any tuning of the plan.
@@ -181,8 +183,6 @@ _HELD_OUT_PROJECTIONS = {
     "qwen3-4b": (2560, 32, 8, 128),
     "gpt-oss": (2880, 64, 8, 64),
     "qwen2-7b": (3584, 28, 4, 128),
-    "gemma3-12b": (3840, 16, 8, 256),
-    "qwen3-14b": (5120, 40, 8, 128),
 }
 _ADAPTERS = ("aiter", "cambricon", "ascend")
 

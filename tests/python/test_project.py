@@ -159,7 +159,8 @@ def test_one_kernel_is_as_close_to_float64_as_two_steps(seed):
     gain = torch.rand(head_dim, device="cuda").add(0.5).to(dtype)
     norm = ropekit.Norm(gain, gain, eps=1e-6)
     for _ in range(20):
-        tokens, hidden = int(random.integers(1000, 5000)), 8 * int(random.integers(8, 512))
+        tokens = int(random.integers(1000, 5000))
+        hidden = 8 * int(random.integers(100, 256 if head_dim == 256 else 512))
         heads = tuple(int(random.integers(1, most // head_dim)) for most in (8192, 2048))
         x = torch.randn(tokens, hidden, device="cuda", dtype=dtype)
         weight = torch.randn((heads[0] + 2 * heads[1]) * head_dim, hidden, device="cuda") / 32

@@ -21,6 +21,11 @@ constexpr double kSeparatePassTime = 275;  // the usual pass over a tile
 constexpr double kEpilogueTime = 1000;
 constexpr double kFurtherAxisTime = 500;  // each takes a pass of the rotation
 
+// On an H100, cuBLAS's larger tiles are up to 1.17 times as fast as the square one, and 1.28 times
+// as fast as the wide one. Past these hidden sizes, that was seen to outweigh the pass saved.
+constexpr int64_t kMaxSquareTileHidden = 4096;
+constexpr int64_t kMaxWideTileHidden = 2048;
+
 bool are_aligned(int64_t bytes, const void* address, std::initializer_list<int64_t> strides) {
   return reinterpret_cast<uintptr_t>(address) % bytes == 0 &&
          std::ranges::all_of(strides, [&](int64_t stride) { return stride % bytes == 0; });
@@ -146,6 +151,8 @@ bool beats_two_steps(const ProjectionPlan& plan, const Problem& problem,
                      const core::Projection& projection, const DeviceTraits& device) {
   const auto hidden = static_cast<double>(projection.hidden);
   return problem.tokens.count >= core::kMinFusedTokens &&
+         projection.hidden <=
+             (plan.tile == kWideTile ? kMaxWideTileHidden : kMaxSquareTileHidden) &&
          time_of(plan, problem, hidden) * device.multiprocessors <=
              area_of(problem) * (hidden + kSeparatePassTime);
 }

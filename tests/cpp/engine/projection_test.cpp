@@ -196,7 +196,7 @@ TEST(ProjectionPlan, EveryTileIsTakenOnce) {
 
 TEST(ProjectionPlan, APrefillIsFusedAndFillsTheGpuButADecodeStepIsNot) {
   for (const int64_t head_size : {64, 128, 256}) {
-    for (const int64_t hidden : {1024, 2048, 4096}) {
+    for (const int64_t hidden : {1024, 2048, head_size == 256 ? 1536 : 4096}) {
       EXPECT_FALSE(Described(8, hidden, 32, head_size).plan());
       const gpu::ProjectionPlan plan =
           Described(8192, hidden, 32, head_size).plan().value_or(gpu::ProjectionPlan{});
@@ -211,6 +211,11 @@ TEST(ProjectionPlan, FewWavesAnEmptyLastWaveOrAShortMainLoopTakeTwoSteps) {
   EXPECT_FALSE(Described(512, 1024, 16).plan());
   EXPECT_FALSE(Described(1100, 4096, 32).plan());
   EXPECT_FALSE(Described(8192, 256, 16).plan());
+}
+
+TEST(ProjectionPlan, AMainLoopThatWasMeasuredToLoseToCublasTakesTwoSteps) {
+  EXPECT_FALSE(Described(8192, 5120, 40).plan());
+  EXPECT_FALSE(Described(8192, 2560, 8, 256).plan());
 }
 
 }  // namespace
