@@ -47,14 +47,13 @@ class Projection(NamedTuple):
     store: Store | None
     where: dict[str, Any]
 
-    @property
     def layout(self) -> str:
         return "thd" if self.product.x.ndim == 2 else "bshd"
 
     def record(self) -> Call:
         """For the kernel, with x in the place of q."""
         x, _, _, q_heads, k_heads = self.product
-        call = Call(x, layout=self.layout, rope=self.rope, **self.where)
+        call = Call(x, layout=self.layout(), rope=self.rope, **self.where)
         norm = self.norm
         if norm is not None and (is_module(norm.q_weight) or is_module(norm.k_weight)):
             # A module is checked against the heads that it will normalise.
@@ -149,7 +148,7 @@ def in_two_steps(projection: Projection) -> Results:
             store.k_cache, store.slots, v=v, v_cache=store.v_cache,
             k_scale=store.k_scale, v_scale=store.v_scale,
         )  # fmt: skip
-    q, k = rope(q, k, layout=projection.layout, norm=norm, store=store, **where)
+    q, k = rope(q, k, layout=projection.layout(), norm=norm, store=store, **where)
     return (q, k, v) if store is None else (q, None, None)
 
 

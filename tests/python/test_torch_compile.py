@@ -165,6 +165,31 @@ def test_packed_qkv_compiles_once_for_all_lengths_and_is_not_copied(device):
     assert "empty_strided" not in body or torch.__version__ < (2, 6)
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 5), reason="Inductor fails on a symbolic offset")
+@pytest.mark.parametrize(
+    ("written", "layer"), [("out", 0), ("caches", 0), ("shift", 0), ("caches", 1), ("qkv", 1)]
+)
+def test_a_compiled_call_writes_slices_of_one_buffer(device, written, layer):
+    def step(qkv, buffer, at):
+        q, k, v = qkv[:, :4], qkv[:, 4:6], qkv[:, 6:]
+        if written == "qkv":
+            return ROPE(q, k, positions=at, inplace=True)
+        if written == "out":
+            return ROPE(q, k, positions=at, out=(buffer[0, 0, :, 3:7], buffer[0, 0, :, 7:]))
+        k_cache, v_cache = buffer[0, :, :, :2], buffer[1, :, :, :2]
+        if written == "shift":
+            return ROPE.shift(v_cache, at, 3)
+        return ROPE(q, k, positions=at, store=ropekit.Store(k_cache, at, v=v, v_cache=v_cache))
+
+    def run(function):
+        qkv, buffer = (x.clone() for x in layers)
+        return function(qkv[layer], buffer[layer], torch.arange(5, device=device)), qkv, buffer
+
+    layers = randn(2, 5, 8, 8, device=device), randn(2, 2, 3, 5, 9, 8, device=device)
+    found = run(compiled(step, "inductor", dynamic=True))
+    torch.testing.assert_close(found, run(step), rtol=0, atol=0)
+
+
 def test_store_out_shift_and_tables_compile(device):
     def step(q, k, cache, out, slots):
         results = ROPE(q, k, store=ropekit.Store(cache, slots))

@@ -135,3 +135,29 @@ def example_value(size: Any) -> int:
     """A size's value in the example inputs, without a guard if it is symbolic."""
     value = size.node.hint if isinstance(size, torch.SymInt) else size
     return 2 if value is None else int(value)  # a size that depends on the data has none
+
+
+@functools.cache
+def teach_inductor_storage_offsets() -> None:
+    """Inductor has no rule for a symbolic storage offset, and takes it for 0.
+
+    An op that writes to a view such as ``cache[1]`` would then write to ``cache[0]``.
+    """
+    from torch._inductor.lowering import lowerings
+    from torch._inductor.virtualized import V
+
+    def offset_of(tensor: Any) -> Any:
+        offset = V.graph.current_node.meta["val"]
+        return offset.node.expr if isinstance(offset, torch.SymInt) else offset
+
+    lowerings.setdefault(torch.ops.aten.sym_storage_offset.default, offset_of)
+
+
+def would_misplace_write(value: Any) -> bool:
+    """Whether this is a traced view of an input that does not start its storage.
+
+    The compiler would count that input's offset twice when an op writes to the view.
+    """
+    if type(value).__name__ != "FunctionalTensor" or value._base is None:
+        return False
+    return bool(value._base.storage_offset() != 0)

@@ -123,13 +123,24 @@ def writing(*tensors: Array) -> Iterator[None]:
         internals.increment_versions(written)
 
 
+def _write_below_autograd(op: Any, values: Sequence[Any], written: slice) -> Any:
+    targets = values[written]
+    copies = {id(x): (x, x.clone()) for x in targets if internals.would_misplace_write(x)}
+    if copies:
+        values = [copies[id(x)][1] if id(x) in copies else x for x in values]
+    with writing(*targets):
+        results = below_autograd(op, *values)
+    for target, copy in copies.values():
+        target.copy_(copy)
+    return results
+
+
 def _write_kernel(*values: Any) -> None:
     call = WRITE.call_of(values)
     if onnx.is_exporting():
         onnx.rotate(call, onnx.built_constant)
     elif not need_gradient(values) and not _have_tangent(values):
-        with writing(*values[:4]):
-            below_autograd(ops.write_op, *values)
+        _write_below_autograd(ops.write_op, values, slice(4))
     elif call.k_cache is not None or not call.inplace:
         refuse_gradient("out" if call.k_cache is None else "store")
     else:
@@ -143,8 +154,7 @@ def _without_derivative(op: Any, name: str, written: slice = slice(0)) -> Callab
         if op is ops.tables and onnx.is_exporting():
             positions, seq_len, spec, dtype = values
             return onnx.tables(rope_of(spec), positions, dtype, seq_len, onnx.built_constant)
-        with writing(*values[written]):
-            return below_autograd(op, *values)
+        return _write_below_autograd(op, values, written)
 
     return kernel
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from ropekit import _core, _direct
 from ropekit._arrays import Array
 from ropekit._call import Call, Pair, replace
+from ropekit._torch import internals
 from ropekit._torch.operands import OWN_FIELDS
 from ropekit._torch.schemas import ROTATE, WRITE, Signature, rope_of
 
@@ -40,10 +41,16 @@ def define(
                     f"{argument} must be on the device of {names[0]}, {device}, "
                     f"but is on {value.device}"
                 )
+        if results == "()" and any(map(_has_symbolic_offset, values)):  # an op that writes
+            internals.teach_inductor_storage_offsets()
         return fake(*values)
 
     torch.library.register_fake(op, checked_fake, lib=LIBRARY)
     return op
+
+
+def _has_symbolic_offset(value: Any) -> bool:
+    return isinstance(value, Tensor) and isinstance(value.storage_offset(), torch.SymInt)
 
 
 def has_dtensor(arguments: tuple[Any, ...]) -> bool:

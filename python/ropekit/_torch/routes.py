@@ -34,9 +34,6 @@ __all__ = [
     "tables",
 ]
 
-# Its Inductor gives wrong values when an op writes to slices of one tensor.
-_MISCOMPILES_WRITES = (2, 5) <= torch.__version__ < (2, 6)  # type: ignore[operator]
-
 
 def route_of(arguments: tuple[Any, ...]) -> int:
     if not is_dynamo_compiling():
@@ -67,18 +64,7 @@ def rotate_by_ops(call: Call) -> Pair:
     is_eager = not is_dynamo_compiling() and not internals.transforms_active()
     if call.inplace and is_eager and autograd.need_gradient(call):
         autograd.check_writable(call)
-    if call.inplace and _MISCOMPILES_WRITES and is_dynamo_compiling():
-        _write_by_copy(call)
-        return call.q, call.k
     return ops.rotate(call)
-
-
-def _write_by_copy(call: Call) -> None:
-    q, k = call.q.clone(), None if call.k is None else call.k.clone()
-    ops.rotate(replace(call, {"q": q, "k": k}))
-    call.q.copy_(q)
-    if k is not None:
-        call.k.copy_(k)
 
 
 _rotate_without_compiler = internals.without_compiler(rotate_by_ops)
