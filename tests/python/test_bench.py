@@ -71,7 +71,7 @@ def test_a_whole_model_runs_stock_patched_and_at_the_floor(name, device, monkeyp
     assert all(trial.measure(case)["us"] > 0 for trial in trials)
 
 
-@pytest.mark.parametrize("name", ["llama3-1b-qkv-1024", "gemma3-12b-qkv-300"])
+@pytest.mark.parametrize("name", ["llama3-1b-qkv-1024", "gemma3-12b-qkv-512"])
 def test_each_way_to_project_matches_float64(name, device):
     from bench.implementations import projection
 
