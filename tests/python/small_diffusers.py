@@ -210,25 +210,18 @@ CLASSES = {
             "indices_latents_history_4x": torch.arange(4),
         },
     ),
-    "Ideogram4Transformer2DModel": (
-        TOKENS,
-        {"mrope_section": (6, 5, 5)},
-        lambda: {
-            "encoder_hidden_states": R(2, 12, 16),
-            "position_ids": torch.randint(5, (2, 12, 3)),
-            "segment_ids": torch.ones(2, 12, dtype=torch.long),
-            "indicator": torch.tensor([[3] * 5 + [2] * 7] * 2),
-        },
-    ),
-    "Ideogram46Transformer2DModel": (
-        TOKENS,
-        {"mrope_section": (6, 5, 5)},
-        lambda: {
-            "encoder_hidden_states": R(2, 12, 16),
-            "position_ids": torch.randint(5, (2, 12, 3)),
-            "segment_ids": torch.ones(2, 12, dtype=torch.long),
-            "indicator": torch.tensor([[3] * 5 + [2] * 7] * 2),
-        },
+    **dict.fromkeys(
+        ("Ideogram4Transformer2DModel", "Ideogram46Transformer2DModel"),
+        (
+            TOKENS,
+            {"mrope_section": (6, 5, 5)},
+            lambda: {
+                "encoder_hidden_states": R(2, 12, 16),
+                "position_ids": torch.randint(5, (2, 12, 3)),
+                "segment_ids": torch.ones(2, 12, dtype=torch.long),
+                "indicator": torch.tensor([[3] * 5 + [2] * 7] * 2),
+            },
+        ),
     ),
     "JoyImageEditTransformer3DModel": (VIDEO, {}, dict),
     "JoyImageEditPlusTransformer3DModel": (
