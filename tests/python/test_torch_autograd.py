@@ -344,6 +344,17 @@ def test_the_backward_pass_keeps_axes_and_the_sequence_length(device):
     assert gradcheck(lambda x: rope(x, positions=positions, seq_len=64), x, fast_mode=True)
 
 
+@pytest.mark.parametrize("inplace", [False, True])
+def test_a_length_in_a_tensor_may_change_before_the_backward_pass(inplace):
+    scaling = {"rope_type": "dynamic", "factor": 2.0, "max_position_embeddings": 4}
+    rope, x, length = ropekit.Rope(8, scaling=scaling), randn(3, 2, 8, grad=True), torch.tensor(16)
+    y = rope(x.clone(), layout="thd", seq_len=length, inplace=inplace)
+    length += 100
+    # A rotation keeps lengths, so this is the gradient of |x|^2 / 2.
+    y.backward(y.detach())
+    assert_same(x.grad, x.detach())
+
+
 def test_no_tokens_give_zero_gradients(device):
     x, weight, angles = (
         randn(*shape, device=device, grad=True) for shape in ((0, 2, 8), (8,), (3, 8))

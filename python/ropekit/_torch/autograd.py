@@ -65,11 +65,20 @@ def requiring_gradient(call: Call) -> set[str]:
     return {name for name, value in pairs if isinstance(value, Tensor) and value.requires_grad}
 
 
+def _with_int_length(call: Call) -> Call:
+    """A seq_len in a tensor could change before the backward pass, unnoticed by autograd."""
+    if isinstance(call.seq_len, int):
+        return call
+    return replace(call, {"seq_len": arguments.length_of(call.seq_len)})
+
+
 class RotateLinear(internals.SingleLevelFunction):  # type: ignore[misc]
     """Records the usual eager call, which the extension has run: no norm, and fixed angles."""
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Array, adjoint: Call, results: Pair) -> Pair:
+        if adjoint.seq_len is not None:
+            adjoint = _with_int_length(adjoint)
         ctx.save_for_backward(*_angle_tensors_of(adjoint))
         ctx.rest = _rest_of(adjoint)
         ctx.set_materialize_grads(False)
@@ -162,6 +171,8 @@ def rotate(call: Call) -> Pair:
     if call.offsets is not None and not isinstance(call.offsets, Tensor):
         offset = arguments.tensor_or_integer(call.offsets, "offsets")[1]
         call = replace(call, {"offsets": None, "offset": call.offset + offset})
+    if call.seq_len is not None:
+        call = _with_int_length(call)
     if call.inplace:
         return _rotate_in_place(call)
     results: Pair = Rotate.apply(*differentiable_of(call), call, _core.rotate)
