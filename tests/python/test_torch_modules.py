@@ -59,6 +59,14 @@ def test_modules_without_weights_may_span_different_values():
         ROPE(randn(3, 4, 8), layout="thd", norm=ropekit.Norm(modules[0]))
 
 
+def test_modules_may_span_the_heads_where_k_has_only_one():
+    modules = [torch.nn.RMSNorm(size, 0.01, dtype=torch.float64) for size in (16, 8)]
+    q, k = randn(3, 2, 8), randn(3, 1, 8)
+    found = ROPE(q, k, layout="thd", norm=ropekit.Norm(*modules, over="heads"))
+    normed = modules[0](q.flatten(1)).view_as(q), modules[1](k)
+    assert_same(found, tuple(rotate_half(y, torch.arange(3)) for y in normed))
+
+
 def test_a_module_may_normalise_the_unrotated_channels_of_k_alone():
     module, q, k = NormedAttention(shape=12).k_norm, randn(3, 2, 10), randn(3, 1, 20)
     norm = ropekit.Norm(None, module, over="unrotated")

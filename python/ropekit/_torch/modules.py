@@ -108,6 +108,8 @@ def _flat(parameter: Any) -> Any:
 
 
 def _check_over(call: Call, operand: str, count: int, x: Tensor) -> None:
+    if call.over == "heads" and count == _token_size(call, x):  # also where there is one head
+        return
     size = head_size(call, x)
     own = "head" if count == size else "heads" if count > size else "unrotated"
     if call.over == "unrotated":
