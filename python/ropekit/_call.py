@@ -15,8 +15,7 @@ Scale: TypeAlias = Any
 class Call(NamedTuple):
     """The extension and the registered ops read these fields by name. None means "not given".
 
-    A new option of Norm or Store is a field there and here, a line in src/bindings/calls.cpp, and
-    one in _torch/schemas.py. One of Norm also needs its formula in _torch/composed.py.
+    Each field of Norm and Store is one here too. docs/architecture.md says how to add one.
     """
 
     q: Array
