@@ -141,8 +141,8 @@ enum ropekit_norm_flags {
   ROPEKIT_NORM_ROUND_BETWEEN = 16
 };
 
-/* A norm before the rotation: the normalised value times weight + weight_offset, plus the bias. A
- * weight has the shape [head_size], [heads * head_size] or [heads, head_size]. */
+/* A norm, by default before the rotation: normalised * (weight + weight_offset) + bias. A weight
+ * has the shape [head_size], [heads * head_size] or [heads, head_size]. */
 typedef struct ropekit_norm {
   size_t struct_size;
   ropekit_tensor q_weight; /* not given: only k is normalised */

@@ -48,8 +48,7 @@ inline constexpr Features kRoundBetween = bit(26);  // between the norm and the 
 
 // The outputs
 inline constexpr Features kStore = bit(27);
-inline constexpr Features kShift =
-    bit(28);  // the operand is a cache, and a token lives at its slot
+inline constexpr Features kShift = bit(28);           // the operand is a cache, addressed by slot
 inline constexpr Features kSlots = kStore | kShift;   // either has them
 inline constexpr Features kConvertsResult = bit(29);  // to another type, or by a scale
 inline constexpr Features kConvertsCache = bit(30);

@@ -10,7 +10,7 @@ namespace ropekit::core {
 
 enum class NormOver : int32_t { nothing, head, heads, unrotated };
 
-// Those of one norm group.
+// The statistics of one norm group.
 template <class Real>
 struct NormStats {
   Real mean;  // LayerNorm only
@@ -47,6 +47,9 @@ struct BasicNorm {
 
 using Norm = BasicNorm<double>;
 
+// The GPU's forward kernels and the CPU's staged loop call this. The CPU's fused loop, the
+// projection's epilogue and the backward passes do not.
+//
 // Each option is a loop of its own, so that a GPU jumps over it once and not for every value.
 // round(value) rounds to the data's type, and load_biases(array) is called only with kBias.
 template <class Path, class Problem, class Value, int kCount, class Real, class LoadBiases,

@@ -65,7 +65,7 @@ struct Strided {
 };
 
 struct View : Strided<int64_t> {
-  using Scalar = double;  // of the settings beside it
+  using Scalar = double;  // the type of the Problem's eps, scales and other numbers
 
   int64_t channel;
 

@@ -19,7 +19,7 @@ class ContextGuard {
   [[nodiscard]] uint64_t id() const { return id_; }
 
  private:
-  [[maybe_unused]] bool pushed_ = false;  // in a build without CUDA
+  [[maybe_unused]] bool pushed_ = false;  // unused in a build without CUDA
   uint64_t id_ = 0;
 };
 

@@ -34,7 +34,7 @@ class Launcher {
 
  private:
   ContextGuard context_;
-  [[maybe_unused]] void* stream_;  // in a build without CUDA
+  [[maybe_unused]] void* stream_;  // unused in a build without CUDA
   [[maybe_unused]] const ContextState* state_ = nullptr;
   [[maybe_unused]] void* allocation_ = nullptr;
 };

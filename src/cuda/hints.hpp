@@ -30,8 +30,7 @@ ROPEKIT_INLINE void compute_now(Values... values) {
   (compute_now(values), ...);
 }
 
-// Constant-memory loads serialise when lanes read different addresses. A generic pointer to the
-// kernel's parameter makes this one coalesced load.
+// For a kernel's parameter that each lane reads at another address. as_generic says why.
 template <class T>
 ROPEKIT_INLINE T load_parameter_by_lane(const T* parameter) {
   return *device::detail::as_generic(parameter);

@@ -230,7 +230,7 @@ Plan with_shared_rotations(const core::Problem& problem, Planner& planner, Block
   return plan;
 }
 
-// Unless the grid would be too long.
+// Folds grid.y into grid.x, unless that would pass CUDA's limit. See Tiling::row_blocks_along_x.
 void move_rows_along_x(Plan& plan) {
   Dim3& grid = plan.shape.grid;
   if (uint64_t{grid.x} * grid.y > INT32_MAX) return;

@@ -48,7 +48,7 @@ class Scale {
   }
 
   Scalar scale_;
-  [[maybe_unused]] Scalar inverse_;  // on the host
+  [[maybe_unused]] Scalar inverse_;  // only a GPU reads it
 };
 
 // An unpacked Fragment divided by the scale, in the type T.

@@ -1,4 +1,4 @@
-// The one loop that rotates pairs on the CPU, for every type, layout and instruction set.
+// Rotates pairs along a head, for every type and layout. columns.hpp goes across heads instead.
 #pragma once
 
 #include "cpu/vector/rotations.hpp"

@@ -284,8 +284,8 @@ ROPEKIT_INLINE void write_half(const Row& row, size_t of_x, size_t of_y, uint32_
 
 // ---- Channels that stay as they are ----
 
-// Copies the channels of a head that `whole` or the window leaves unchanged. It copies bits, so
-// that a NaN keeps its payload.
+// Copies a head's channels outside the window, or with `whole` all of them. It copies bits, so that
+// a NaN keeps its payload.
 [[gnu::noinline]] inline void copy_unchanged(const core::Operand& operand, core::Token token,
                                              uint32_t head, bool whole) {
   const core::View& result = operand.outputs[core::kResult].rows;
