@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from porting import Port
 
+import ropekit
 from ropekit._cli import main
 
 USUAL = {"tokens": 5, "theta": 1e6, "eager": True}
@@ -108,6 +109,36 @@ def test_names_the_flags_that_a_right_dump_needs(
     status, result = check(capsys, tmp_path, "--layout", layout)
     (cause,) = result["causes"]
     assert (status, cause["kind"]) == (1, "misread") and words in cause["message"]
+
+
+@pytest.mark.parametrize("head_dim", [128, 64])
+@pytest.mark.parametrize(
+    ("pairing", "blocks", "laid_out_for"),
+    [
+        ("interleaved", 1, "half"),
+        ("half", 1, "interleaved"),
+        ("half", 2, "half"),
+        ("interleaved_to_half", 1, "interleaved"),
+    ],
+)
+def test_names_tables_that_are_laid_out_for_another_pairing(
+    tmp_path, capsys, head_dim, pairing, blocks, laid_out_for
+):
+    rope, positions = ropekit.Rope(head_dim, pairing=pairing, blocks=blocks), np.arange(100, 108)
+    spread = {"half": lambda x: np.tile(x, 2), "interleaved": lambda x: np.repeat(x, 2, axis=1)}
+    files = dict(
+        zip(("cos", "sin"), map(spread[laid_out_for], rope.tables(positions)), strict=True)
+    )
+    for name in "qk":
+        x = np.random.default_rng(0).normal(size=(8, 4, head_dim))
+        files[f"{name}_normed"], files[f"{name}_roped"] = x, rope(x, positions=positions)
+    for name, values in files.items():
+        (tmp_path / f"{name}.bin").write_bytes(values.astype("bfloat16").tobytes())
+    status, result = check(capsys, tmp_path, "--pairing", pairing, "--blocks", str(blocks))
+    (cause,) = result["causes"]
+    assert (status, cause["kind"]) == (1, "table_layout" if head_dim == 128 else "misread")
+    assert f"not for {laid_out_for} pairing" in cause["message"]
+    assert ("--head-dim 64" in cause["message"]) == (head_dim == 64)
 
 
 def test_one_wrong_value_is_not_put_down_to_a_wider_type(tmp_path, capsys):

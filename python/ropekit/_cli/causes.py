@@ -11,7 +11,7 @@ import numpy as np
 
 import ropekit
 from ropekit._cli.choices import PAIRINGS
-from ropekit._cli.comparison import Comparison, Tables, agrees, chunks
+from ropekit._cli.comparison import Comparison, Tables, agrees, chunks, columns
 from ropekit._cli.devices import Device
 from ropekit._cli.dump import Dump
 from ropekit._cli.misreading import misreading
@@ -56,7 +56,7 @@ class Causes:
 
     @property
     def is_misread(self) -> bool:
-        return any(cause.kind == "misread" for cause in self.found)
+        return any(cause.kind in ("misread", "table_layout") for cause in self.found)
 
     def add_for_tensors(self, failed: dict[str, Comparison]) -> None:
         differing = {name: x for name, x in failed.items() if not x.agrees}
@@ -187,9 +187,6 @@ def _table_trials(dump: Dump) -> Iterator[_Trial]:
     def paired(pairing: str) -> Dump:
         return replace(dump, settings=replace(dump.settings, pairing=pairing))
 
-    def columns(channels: Array) -> Tables:
-        return lambda cos, sin: (cos[:, channels], sin[:, channels])
-
     unrotated = "No rotation at all: roped equals normed."
     yield "no_rotation", unrotated, paired("half"), lambda c, s: (np.ones_like(c), np.zeros_like(s))
     yield "reversed", REVERSED, dump, lambda cos, sin: (cos, -sin)
@@ -214,8 +211,6 @@ def _table_trials(dump: Dump) -> Iterator[_Trial]:
             None,
         )
         yield "pairing", f"{said}.", paired(pairing), columns(window.output_channels()[0])
-        message = f"cos.bin and sin.bin are laid out for {pairing} pairing, not {window.pairing}."
-        yield "table_layout", message, dump, columns(own)
 
 
 def _layout_trials(dump: Dump, name: str) -> Iterator[_Trial]:

@@ -33,6 +33,10 @@ _QUICK_TOKENS = 16
 Tables = Callable[[Array, Array], tuple[Array, Array]]
 
 
+def columns(channels: Array) -> Tables:
+    return lambda cos, sin: (cos[:, channels], sin[:, channels])
+
+
 def float32_angle_error(positions: Array | int, inv_freq: Array) -> Array:
     """A bound, also for ggml, which multiplies up each pair's angle from the last one's."""
     return np.asarray(

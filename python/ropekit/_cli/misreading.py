@@ -9,7 +9,7 @@ from itertools import product
 import numpy as np
 
 from ropekit._cli.choices import DTYPES
-from ropekit._cli.comparison import Comparison, agrees
+from ropekit._cli.comparison import Comparison, agrees, columns
 from ropekit._cli.dump import Dump, Settings
 from ropekit._diagnosis.numbers import Array
 from ropekit._diagnosis.result import Finding
@@ -17,6 +17,10 @@ from ropekit._diagnosis.sample import load
 
 _HEAD_DIMS = (32, 40, 48, 64, 72, 80, 88, 96, 104, 112, 128, 160, 192, 256, 512)
 _GROSS_SHARE = 0.1  # a misread type puts more of the values beyond rounding than this
+_PER_CHANNEL, _PER_PAIR = "per channel", "per pair"
+# A pairing stands for tables that are laid out for it. It goes before _PER_PAIR, since a row for
+# half pairing also reads as two equal rows of pairs, each for half of the heads.
+_TABLE_FORMS = (_PER_CHANNEL, "half", "interleaved", _PER_PAIR)
 
 
 def misreading(dump: Dump, failed: dict[str, Comparison], tolerance: float) -> Finding | None:
@@ -27,18 +31,29 @@ def misreading(dump: Dump, failed: dict[str, Comparison], tolerance: float) -> F
     elif any(x.wrong_values < _GROSS_SHARE * math.prod(x.shape) for x in failed.values()):
         dtypes = [given.dtype]  # a wider type hides every other value, and so a few wrong ones
     sizes = dict.fromkeys((given.head_dim, *_HEAD_DIMS))
-    for dtype, head_dim, per_pair in product(dtypes, sizes, (False, True)):
+    for form, dtype, head_dim in product(_TABLE_FORMS, dtypes, sizes):
         settings = replace(given, dtype=dtype, head_dim=head_dim)
-        if (settings != given or per_pair) and _agrees_as(dump, settings, per_pair, tolerance):
-            flags = [f"--head-dim {head_dim}"] * (head_dim != given.head_dim)
-            flags += [f"--dtype {dtype}"] * (dtype != given.dtype)
-            needs = [" ".join(flags)] * bool(flags)
-            needs += ["tables with a value for each channel, not each pair"] * per_pair
-            return Finding("misread", f"The dump seems right, but needs {', and '.join(needs)}.")
+        if (settings != given or form != _PER_CHANNEL) and _agrees_as(
+            dump, settings, form, tolerance
+        ):
+            return _finding(given, settings, form)
     return None
 
 
-def _agrees_as(dump: Dump, settings: Settings, per_pair: bool, tolerance: float) -> bool:
+def _finding(given: Settings, needed: Settings, form: str) -> Finding:
+    flags = [f"--head-dim {needed.head_dim}"] * (needed.head_dim != given.head_dim)
+    flags += [f"--dtype {needed.dtype}"] * (needed.dtype != given.dtype)
+    needs, kind = [" ".join(flags)] * bool(flags), "misread"
+    if form == _PER_PAIR:
+        needs.append("tables with a value for each channel, not each pair")
+    elif form != _PER_CHANNEL:
+        blocks = f" in {given.blocks} blocks" * (given.blocks > 1)
+        needs.append(f"tables laid out for {given.pairing} pairing{blocks}, not for {form} pairing")
+        kind = "misread" if flags else "table_layout"
+    return Finding(kind, f"The dump seems right, but needs {', and '.join(needs)}.")
+
+
+def _agrees_as(dump: Dump, settings: Settings, form: str, tolerance: float) -> bool:
     def reread(x: Array, *shape: int) -> Array:
         return x.reshape(-1).view(settings.dtype).reshape(shape)
 
@@ -48,9 +63,18 @@ def _agrees_as(dump: Dump, settings: Settings, per_pair: bool, tolerance: float)
         return reread(x.swapaxes(0, 1), -1, len(cos), settings.head_dim).swapaxes(0, 1)
 
     try:
-        width = settings.window.pairs if per_pair else settings.window.width
+        window = settings.window.moved(0)
+        width = window.pairs if form == _PER_PAIR else window.width
         cos, sin = reread(dump.cos, -1, width), reread(dump.sin, -1, width)
+        tables = None
+        if form not in (_PER_CHANNEL, _PER_PAIR):
+            first, second = channels = replace(window, pairing=form, blocks=1).output_channels()
+            is_laid_out = np.array_equal(sin[-1, first], sin[-1, second])
+            if not is_laid_out or np.array_equal(channels, window.output_channels()):
+                return False
+            tables = columns(first)
         normed, roped = ({name: heads(x[name]) for name in "qk"} for x in (dump.normed, dump.roped))
-        return all(agrees(Dump(settings, normed, roped, cos, sin), x, tolerance) for x in "qk")
+        other = Dump(settings, normed, roped, cos, sin)
+        return all(agrees(other, name, tolerance, tables) for name in "qk")
     except ValueError:  # the sizes don't fit together
         return False
