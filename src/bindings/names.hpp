@@ -43,7 +43,11 @@ template <Name kModule, Name kName>
 nanobind::handle imported() {
   static PyObject* value = nullptr;
   if (value == nullptr) {
-    value = attribute<kName>(nanobind::module_::import_(kModule.text)).release().ptr();
+    // PyImport_Import would need `__builtins__` among the globals of the caller, a model's method.
+    const nanobind::tuple names = nanobind::make_tuple(interned<kName>());
+    const nanobind::object module =
+        checked(PyImport_ImportModuleLevel(kModule.text, nullptr, nullptr, names.ptr(), 0));
+    value = attribute<kName>(module).release().ptr();
   }
   return value;
 }
