@@ -34,6 +34,7 @@ class Driver {
 #define ROPEKIT_FIND(member, symbol) decltype(symbol)* member = find<decltype(symbol)>(#symbol)
   ROPEKIT_FIND(error_string, cuGetErrorString);
   ROPEKIT_FIND(get_device, cuDeviceGet);
+  ROPEKIT_FIND(current_context, cuCtxGetCurrent);
   ROPEKIT_FIND(current_device, cuCtxGetDevice);
   ROPEKIT_FIND(context_id, cuCtxGetId);
   ROPEKIT_FIND(push, cuCtxPushCurrent_v2);
@@ -75,8 +76,11 @@ CUcontext primary_context(int32_t index) {
 ContextGuard::ContextGuard(int32_t device) {
   const Driver& cu = driver();
   unsigned long long id = 0;
+  CUcontext context = nullptr;
   CUdevice current = 0;
-  if (cu.current_device(&current) != CUDA_SUCCESS || current != device ||
+  // Asked about no context, the driver would give an error, which compute-sanitizer reports.
+  if (cu.current_context(&context) != CUDA_SUCCESS || context == nullptr ||
+      cu.current_device(&current) != CUDA_SUCCESS || current != device ||
       cu.context_id(nullptr, &id) != CUDA_SUCCESS) {
     CUcontext primary = primary_context(device);
     cu.check(cu.context_id(primary, &id), device);
