@@ -69,7 +69,8 @@ ArrayType type_of(nb::handle value) {
 
 [[noreturn]] void refuse_dtype(nb::handle array, const char* name) {
   core::fail(ROPEKIT_INVALID_TYPE, name, " has the type ", text_of(array.attr("dtype")),
-             ", but ropekit takes float32, float16, bfloat16 or float64 data, and int32 or int64 ",
+             ", but ropekit takes float32, float16, bfloat16 or float64 data, float8_e4m3fn or "
+             "float8_e5m2 caches and results, and int32 or int64 ",
              "indices, in the machine's byte order");
 }
 

@@ -240,7 +240,7 @@ class LayerReader {
       return;
     }
     const Field theta = parameter("rope_theta", 0, "theta");
-    require(theta.is_present(), theta.path(), " is missing, and ", model_.label(),
+    require(theta.is_present(), "rope_theta is missing, and ", model_.label(),
             " has no known default: give theta");
     settings_.theta = theta.positive();
     if (const Field ratio = theta_multiplier(model_)) {
