@@ -127,7 +127,7 @@ constexpr auto kRules = std::to_array<Rule>({
     {"q_weight", [](Arguments& a) { return set_if(given(a.norm.q_weight), a.norm.q_weight.ndim, 0); }},
     {"k_weight", [](Arguments& a) { return set_if(given(a.norm.k_weight) && given(a.norm.q_weight), a.norm.k_weight.dtype, 0); }},
     {"over", [](Arguments& a) { return set_if(has_norm(a), a.norm.over, 9); }},
-    {"over", [](Arguments& a) { return set_if(a.norm.q_weight.ndim == 2, a.norm.over, 0); }},
+    {"over", [](Arguments& a) { return set_if(a.norm.q_weight.ndim == 2 && a.norm.over != ROPEKIT_OVER_UNROTATED, a.norm.over, 0); }},
     {"workspace",
      [](Arguments& a) {
        size_t& bytes = a.shift.workspace_bytes;

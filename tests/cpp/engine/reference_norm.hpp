@@ -1,5 +1,4 @@
 // The reference's norm, forward and backward, for one token's heads. reference.cpp builds on it.
-// An input's error passes through to first order.
 #pragma once
 
 #include "engine/reference_rotation.hpp"
@@ -54,8 +53,10 @@ class ReferenceNorm : protected ReferenceRotation {
       Estimate& sum = row[parameter_number(operand, model, h, c)];
       sum = {sum.value + term.value, sum.error + term.error};
     };
+    // The errors' own product counts where both values are 0, as in LayerNorm of a constant head.
     const auto times = [](Estimate a, Estimate b) {
-      return Estimate{a.value * b.value, a.error * std::abs(b.value) + b.error * std::abs(a.value)};
+      return Estimate{a.value * b.value,
+                      a.error * (std::abs(b.value) + b.error) + b.error * std::abs(a.value)};
     };
     for_each_normalised(operand, [&](int64_t h, int64_t c) {
       Estimate& dy = grad[h][c];
