@@ -1,5 +1,5 @@
-// What C++ programs may rely on. A break stops this file from compiling, so lines are added to it
-// and never changed. tests/python/public_api.txt does the same for C, Python and the commands.
+// What C++ programs may rely on. A break stops this file from compiling, and then needs an upgrade
+// step in the changelog. tests/python/public_api.txt does the same for C, Python and the commands.
 #include <concepts>
 
 #include "ropekit/compat/aiter.hpp"
@@ -72,6 +72,7 @@ static_assert(requires(const Rope rope, const Tensor x, ropekit_tables given, ro
   ropekit::tables(rope, x, x, x);
   ropekit::tables(rope, x, x, x, 4096, stream);
   ropekit::shift(rope, keys);
+  { shift_workspace(keys) } -> same_as<size_t>;
   { ropekit::norm_backward_workspace(call) } -> same_as<size_t>;
   ropekit::norm_backward(given, call, gradients);
   ropekit::norm_backward(rope, call, gradients);
