@@ -45,6 +45,10 @@ inline constexpr Features kNoWeight = bit(23);
 inline constexpr Features kBias = bit(24);
 inline constexpr Features kRoundBeforeWeight = bit(25);
 inline constexpr Features kRoundBetween = bit(26);  // between the norm and the rotation
+// Code that has only some of a norm's options names those that it has, and leaves a call with any
+// other to code that has them all.
+inline constexpr Features kNormOptions = kLayerNorm | kNormAfter | kWeightPerHead | kPartialNorm |
+                                         kNoWeight | kBias | kRoundBeforeWeight | kRoundBetween;
 
 // The outputs
 inline constexpr Features kStore = bit(27);

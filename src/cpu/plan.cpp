@@ -18,11 +18,10 @@ bool takes_data_as_is(const core::Problem& problem, const core::Output& output) 
 }
 
 bool can_fuse_norm(const core::Problem& problem, const core::Operand& operand) {
-  constexpr core::Features kOtherStages = core::kEager | core::kLayerNorm | core::kNormAfter |
-                                          core::kBias | core::kRoundBeforeWeight |
-                                          core::kRoundBetween;
-  return !problem.uses(kOtherStages) && problem.dtype != ROPEKIT_FLOAT64 &&
-         operand.norm.over != core::NormOver::unrotated &&
+  constexpr core::Features kFusedOptions =
+      core::kWeightPerHead | core::kPartialNorm | core::kNoWeight;
+  return !problem.uses(core::kEager | (core::kNormOptions & ~kFusedOptions)) &&
+         problem.dtype != ROPEKIT_FLOAT64 && operand.norm.over != core::NormOver::unrotated &&
          (problem.window.pairs == 0 || problem.window.block_pairs.divisor >= Plan::kMaxLanes) &&
          problem.window.pairs <= Plan::kBufferedPairs &&
          problem.uses(core::kReadsInterleaved) == problem.uses(core::kWritesInterleaved);

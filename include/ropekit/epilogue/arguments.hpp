@@ -82,6 +82,8 @@ struct Window {
   uint32_t pairs;
   uint32_t axis_count;
   float amplitude;
+  // Half pairs are counted from the window's start. Interleaved ones are counted from the head's,
+  // and those outside the window have the frequency 0.
   uint8_t axis[kMaxPairs];
   uint64_t turns[kMaxPairs];
 
@@ -94,9 +96,16 @@ struct Window {
                   static_cast<float>(frequencies.amplitude),
                   {},
                   {}};
-    memcpy(window.axis, frequencies.axis, sizeof window.axis);
-    memcpy(window.turns, frequencies.turns, sizeof window.turns);
+    for (uint32_t pair = 0; pair < window.pairs; ++pair)
+      window.set(pair, frequencies.axis[pair], frequencies.turns[pair]);
     return window;
+  }
+
+  ROPEKIT_INLINE void set(uint32_t pair, uint32_t its_axis, uint64_t its_turns) {
+    const uint32_t entry = pairing == device::Pairing::half ? pair : start / 2 + pair;
+    if (entry >= kMaxPairs) return;  // allows_window refuses such a window
+    axis[entry] = static_cast<uint8_t>(its_axis);
+    turns[entry] = its_turns;
   }
 };
 

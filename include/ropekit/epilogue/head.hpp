@@ -13,7 +13,7 @@
 // rows together, and loads what they share once.
 #pragma once
 
-#include "ropekit/epilogue/arguments.hpp"
+#include "ropekit/epilogue/angles.hpp"
 
 namespace ropekit::epilogue {
 
@@ -24,6 +24,7 @@ class Head {
  public:
   static constexpr int kValues = kHeadSize / 4;  // of one row
   static constexpr int64_t kNotStored = INT64_MIN;
+  using Frequencies = LaneFrequencies<kHeadSize>;
 
   // `index` is the head's number in its operand. Each two rows are `stride` after the two before.
   ROPEKIT_INLINE Head(const float* accumulators, int stride, uint32_t index, const Quad& quad)
@@ -72,11 +73,11 @@ class Head {
     add(norm.bias, wanted);
   }
 
-  // Lane r's position_on(axis) is that of row r. Each axis takes a pass, in which the pairs of the
-  // other axes turn by nothing.
+  // `first` are the lane's first frequencies, and lane r's position_on(axis) is that of row r. Each
+  // axis takes a pass, in which the pairs of the other axes turn by nothing.
   template <class PositionOn>
-  ROPEKIT_INLINE void rotate(const Window& window, const PositionOn& position_on,
-                             const bool (&wanted)[kRows]) {
+  ROPEKIT_INLINE void rotate(const Window& window, const Frequencies& first,
+                             const PositionOn& position_on, const bool (&wanted)[kRows]) {
     if (window.pairs == 0) return;
     if (window.amplitude != 1) {
       for_values([&](int row, int i) {
@@ -90,7 +91,7 @@ class Head {
     do {
       int64_t positions[kRows];
       share(position_on(axis), positions);
-      rotate_from<0>(window, axis, positions, wanted);
+      rotate_from<0>(window, first, axis, positions, wanted);
     } while (++axis < window.axis_count);
   }
 
@@ -122,11 +123,10 @@ class Head {
   }
 
  private:
-  // There are registers for the parameters of this many values, or the frequencies of their pairs.
+  // There are registers for the parameters of this many values.
   static constexpr int kPart = kValues < 32 ? kValues : 32;
-  static constexpr int kBatch = kPart / 2;
+  static constexpr int kBatch = Frequencies::kCount;
   using Part = float[kPart];
-  using Turns = uint64_t[kBatch];
 
   template <class Body>
   ROPEKIT_INLINE static void for_values(const Body& body) {
@@ -192,44 +192,24 @@ class Head {
       device::Vec<T, 2>{{device::detail::bit_cast<uint32_t>(part[i])}}.unpack(part + i);
   }
 
-  // Rotates this lane's pairs from kFrom on. Half pairs are counted from the window's start.
-  // Interleaved ones are counted from the head's, and those outside the window turn by nothing.
+  // Rotates this lane's pairs from kFrom on.
   template <int kFrom>
-  ROPEKIT_INLINE void rotate_from(const Window& window, uint32_t axis,
-                                  const int64_t (&positions)[kRows], const bool (&wanted)[kRows]) {
-    const bool half = window.pairing == device::Pairing::half;
-    // The two pairs that this lane has of every eight.
-    const uint32_t own[2] = {half ? 2 * quad_.lane : quad_.lane,
-                             half ? 2 * quad_.lane + 1 : quad_.lane + 4};
-    const Window* by_lane = device::detail::as_generic(&window);
-    Turns turns;
-    if (window.axis_count <= 1 && (half || 2 * window.pairs == kHeadSize)) {
-      ROPEKIT_UNROLL
-      for (int i = 0; i < kBatch; ++i)
-        turns[i] = (by_lane->turns + own[i % 2])[(kFrom + i) / 2 * 8];
-    } else {
-      ROPEKIT_UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        const uint32_t pair = own[i % 2] + (kFrom + i) / 2 * 8 - (half ? 0 : window.start / 2);
-        const uint32_t entry = pair % Window::kMaxPairs;
-        const uint64_t found = by_lane->turns[entry];
-        const uint32_t its_axis = by_lane->axis[entry];
-        turns[i] = pair < window.pairs && (window.axis_count <= 1 || its_axis == axis) ? found : 0;
-      }
-    }
-
-    if (half) {
+  ROPEKIT_INLINE void rotate_from(const Window& window, const Frequencies& of_all_axes,
+                                  uint32_t axis, const int64_t (&positions)[kRows],
+                                  const bool (&wanted)[kRows]) {
+    const Frequencies turns = of_all_axes.on_axis(axis, window, quad_.lane, kFrom);
+    if (window.pairing == device::Pairing::half) {
       rotate_halves<kFrom>(window, turns, positions, wanted);
     } else {
       rotate_pairs<kBatch, 2 * kFrom, 2, 1>(turns, positions, wanted);
     }
-    if constexpr (kFrom + kBatch < kValues / 2)
-      rotate_from<kFrom + kBatch>(window, axis, positions, wanted);
+    if constexpr (constexpr int kNext = kFrom + kBatch; kNext < kValues / 2)
+      rotate_from<kNext>(window, {window, quad_.lane, kNext}, axis, positions, wanted);
   }
 
   // Walks through the windows that `allows_window` lists, the widest first, until one matches.
   template <int kFrom, int kFirst = 0, int kQuarters = 4>
-  ROPEKIT_INLINE void rotate_halves(const Window& window, const Turns& turns,
+  ROPEKIT_INLINE void rotate_halves(const Window& window, const Frequencies& turns,
                                     const int64_t (&positions)[kRows],
                                     const bool (&wanted)[kRows]) {
     if (window.start == kFirst * kHeadSize / 4 && window.pairs == kQuarters * kHeadSize / 8) {
@@ -246,15 +226,14 @@ class Head {
   // Pair i is value kStart + i * kStep and the one kDistance after it. Unlike device::rotate, this
   // fuses a product with the sum, since no other processor has to match its bits.
   template <int kCount, int kStart, int kStep, int kDistance>
-  ROPEKIT_INLINE void rotate_pairs(const Turns& turns, const int64_t (&positions)[kRows],
+  ROPEKIT_INLINE void rotate_pairs(const Frequencies& turns, const int64_t (&positions)[kRows],
                                    const bool (&wanted)[kRows]) {
     ROPEKIT_UNROLL
     for (int row = 0; row < kRows; ++row) {
       if (!wanted[row]) continue;
       ROPEKIT_UNROLL
       for (int i = 0; i < kCount; ++i) {
-        const device::CosSin<float> angle =
-            device::fast_cos_sin_of_phase(device::phase_at(positions[row], turns[i]));
+        const device::CosSin<float> angle = turns.cos_sin(i, positions[row]);
         float& x = values_[row][kStart + i * kStep];
         float& y = values_[row][kStart + i * kStep + kDistance];
         const float x_sin = x * angle.sin;

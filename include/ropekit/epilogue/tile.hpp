@@ -42,7 +42,7 @@ ROPEKIT_INLINE void prefetch_tile(const Arguments& arguments, const Tokens& toke
   constexpr uint32_t kLanes = 32;
   // A sector holds four indices, or four frequencies.
   if (4 * lane < tile.rows) tokens.prefetch(tile.first_row + 4 * lane);
-  if (4 * lane < arguments.window.pairs)
+  if (4 * lane < kHeadSize / 2)
     prefetch(device::detail::as_generic(&arguments.window)->turns + 4 * lane);
 
   const uint32_t column = tile.first_column + lane * (tile.columns / kLanes);
@@ -73,7 +73,9 @@ ROPEKIT_INLINE void finish_tile(const Arguments& arguments, const Tokens& tokens
   constexpr int kPerMma = kColumns / 2;
   constexpr int kPerHead = kHeadSize / 2;
 
-  // A quad's rows are looked up side by side, one in each lane.
+  // These loads wait together with the token's. A quad's rows are looked up side by side, one in
+  // each lane.
+  const typename Head::Frequencies frequencies(arguments.window, quad.lane, 0);
   const uint32_t own_row = tile.row(quad.lane % Tile::kRows);
   const bool exists = own_row < tile.row_count;
   const auto token = tokens.at(exists ? own_row : tile.row_count - 1);
@@ -91,7 +93,8 @@ ROPEKIT_INLINE void finish_tile(const Arguments& arguments, const Tokens& tokens
       head.share(token.rotates ? 1 : 0, rotates);
       head.normalize(operand.norm, rotates);
       head.rotate(
-          arguments.window, [&](uint32_t axis) { return token.position(axis); }, rotates);
+          arguments.window, frequencies, [&](uint32_t axis) { return token.position(axis); },
+          rotates);
     }
     const int32_t row = operand.output.by_slot ? token.slot : static_cast<int32_t>(own_row);
     head.store(operand.output, exists ? row : -1);

@@ -45,10 +45,8 @@ epilogue::Window window_of(const core::Job& job) {
                                             ? static_cast<uint32_t>(problem.positions.axis_count)
                                             : 1,
                           .amplitude = static_cast<float>(problem.amplitude.cos)};
-  for (uint32_t pair = 0; pair < window.pairs; ++pair) {
-    window.axis[pair] = static_cast<uint8_t>(job.frequencies.axis_of(pair));
-    window.turns[pair] = job.frequencies.words[pair];
-  }
+  for (uint32_t pair = 0; pair < window.pairs; ++pair)
+    window.set(pair, job.frequencies.axis_of(pair), job.frequencies.words[pair]);
   return window;
 }
 
@@ -57,9 +55,7 @@ epilogue::Window window_of(const core::Job& job) {
 ProjectionArgs ProjectionArgs::of(const core::Job& job, const core::Projection& projection,
                                   FaultRecord* faults) {
   const core::Problem& problem = job.problem;
-  ProjectionArgs args{.problem = {problem, problem.positions, problem.slots},
-                      .faults = faults,
-                      .head_size = problem.operands[core::kQ].head_size};
+  ProjectionArgs args{.problem = {problem, problem.positions, problem.slots}, .faults = faults};
   epilogue::Arguments& arguments = args.arguments;
   int64_t first_head = 0;
   for (uint32_t index = 0; index < core::kOperandCount; ++index) {

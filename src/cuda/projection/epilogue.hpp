@@ -19,7 +19,6 @@ struct ProjectionArgs {
   epilogue::Arguments arguments;
   TokenProblem problem;
   FaultRecord* faults;
-  uint32_t head_size;
 
   static ProjectionArgs of(const core::Job& job, const core::Projection& projection,
                            FaultRecord* faults);
@@ -109,26 +108,31 @@ class ProjectionTokens {
   bool reports_;
 };
 
-template <class T>
+// A kernel for two head sizes would miss the instruction cache, and take a tenth longer where the
+// epilogue decides.
+template <class T, int kHeadSize>
 struct ProjectionEpilogue : ProjectionArgs {
   ROPEKIT_INLINE void prefetch(const epilogue::TileExtent& tile, uint32_t lane) const {
-    const ProjectionTokens<T> tokens(*this, false);
-    if (tile.columns == 256) return epilogue::prefetch_tile<T, 256>(arguments, tokens, tile, lane);
-    if (head_size == 128) return epilogue::prefetch_tile<T, 128>(arguments, tokens, tile, lane);
-    epilogue::prefetch_tile<T, 64>(arguments, tokens, tile, lane);
+    epilogue::prefetch_tile<T, kHeadSize>(arguments, ProjectionTokens<T>(*this, false), tile, lane);
   }
 
-  // Only the square tile serves heads of half its width.
-  template <int kMmas, int kColumns, class Quad>
-  ROPEKIT_INLINE void operator()(const epilogue::ThreadTile<kMmas, kColumns>& tile,
-                                 float* accumulators, const Quad& quad) const {
+  template <class Tile, class Quad>
+  ROPEKIT_INLINE void operator()(const Tile& tile, float* accumulators, const Quad& quad) const {
     const ProjectionTokens<T> tokens(*this, tile.first_column == 0);
-    if (kMmas == 1 || head_size == kColumns) {
-      epilogue::finish_tile<T, kColumns>(arguments, tokens, tile, accumulators, quad);
-    } else if constexpr (kMmas > 1) {
-      epilogue::finish_tile<T, kColumns / 2>(arguments, tokens, tile, accumulators, quad);
-    }
+    epilogue::finish_tile<T, kHeadSize>(arguments, tokens, tile, accumulators, quad);
   }
 };
+
+// Calls body(T{}, head_size) with the problem's data type, and its head size as a constant.
+template <class Body>
+void with_projection_types(const core::Problem& problem, const Body& body) {
+  core::with_type<device::BFloat16, device::Float16>(problem.dtype, [&](auto type) {
+    switch (problem.operands[core::kQ].head_size) {
+      case 64: return body(type, std::integral_constant<int, 64>{});
+      case 128: return body(type, std::integral_constant<int, 128>{});
+      default: return body(type, std::integral_constant<int, 256>{});
+    }
+  });
+}
 
 }  // namespace ropekit::gpu

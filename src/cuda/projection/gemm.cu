@@ -15,8 +15,9 @@ namespace {
 constexpr int kTileDepth = 64;  // one 128-byte swizzle span of shared memory
 constexpr int kBarrierBytes = 1024;
 
-template <class T, const Tile& kTile>
+template <class T, int kHeadSize>
 struct Gemm {
+  static constexpr Tile kTile = tile_for(kHeadSize);
   using Element =
       std::conditional_t<std::is_same_v<T, device::BFloat16>, cutlass::bfloat16_t, cutlass::half_t>;
   using Cluster =
@@ -30,8 +31,8 @@ struct Gemm {
   // A struct of its own keeps CUTLASS's long template arguments out of the kernel's name.
   struct Kernel
       : cutlass::gemm::kernel::GemmUniversal<cute::Shape<int, int, int, int>, Mainloop,
-                                             epilogue::Collective<ProjectionEpilogue<T>>, InBands> {
-  };
+                                             epilogue::Collective<ProjectionEpilogue<T, kHeadSize>>,
+                                             InBands> {};
 };
 
 template <class Kernel, int kClusterRows, int kClusterColumns>
@@ -43,25 +44,26 @@ __global__ void __launch_bounds__(Kernel::MaxThreadsPerBlock, 1)
   Kernel()(params, tiles);
 }
 
-template <class T, const Tile& kTile>
+template <class T, int kHeadSize>
 const void* entry_of() {
+  constexpr Tile kTile = tile_for(kHeadSize);
   return reinterpret_cast<const void*>(
-      projection_kernel<typename Gemm<T, kTile>::Kernel, kTile.cluster_rows,
+      projection_kernel<typename Gemm<T, kHeadSize>::Kernel, kTile.cluster_rows,
                         kTile.cluster_columns>);
 }
 
-template <class T, const Tile& kTile>
-const bool kRegistered = register_kernel(entry_of<T, kTile>(), /*needs_hopper=*/true);
+template <class T, int kHeadSize>
+const bool kRegistered = register_kernel(entry_of<T, kHeadSize>(), /*needs_hopper=*/true);
 
-template <class T, const Tile& kTile>
+template <class T, int kHeadSize>
 void launch(const Launcher& launcher, const core::Job& job, const core::Projection& projection,
             const ProjectionPlan& plan) {
-  using Kernel = typename Gemm<T, kTile>::Kernel;
+  using Kernel = typename Gemm<T, kHeadSize>::Kernel;
   using Element = typename Kernel::ElementA;
   static_assert(sizeof(typename Kernel::Params) <= 4096, "CUDA's limit on parameters");
   static_assert(Kernel::SharedStorageSize <=
                 cutlass::gemm::collective::detail::sm90_smem_capacity_bytes);
-  (void)kRegistered<T, kTile>;
+  (void)kRegistered<T, kHeadSize>;
 
   const auto strides = [](int64_t row_bytes) {
     return typename Kernel::StrideA{row_bytes / int64_t{sizeof(Element)}, {}, 0};
@@ -78,7 +80,7 @@ void launch(const Launcher& launcher, const core::Job& job, const core::Projecti
       .mainloop = Kernel::CollectiveMainloop::to_underlying_arguments(shape, matrices, nullptr),
       .epilogue = {ProjectionArgs::of(job, projection, launcher.faults())},
       .scheduler = {{}, plan.order}};
-  launcher.start(entry_of<T, kTile>(),
+  launcher.start(entry_of<T, kHeadSize>(),
                  {Kernel::TileScheduler::grid(plan.clusters),
                   {Kernel::MaxThreadsPerBlock},
                   Kernel::SharedStorageSize},
@@ -97,10 +99,10 @@ const char* cutlass_version() {
 
 void launch_projection(const Launcher& launcher, const core::Job& job,
                        const core::Projection& projection, const ProjectionPlan& plan) {
-  core::with_type<device::BFloat16, device::Float16>(job.problem.dtype, [&]<class T>(T) {
-    plan.tile == kSquareTile ? launch<T, kSquareTile>(launcher, job, projection, plan)
-                             : launch<T, kWideTile>(launcher, job, projection, plan);
-  });
+  with_projection_types(job.problem,
+                        [&]<class T, int kHeadSize>(T, std::integral_constant<int, kHeadSize>) {
+                          launch<T, kHeadSize>(launcher, job, projection, plan);
+                        });
 }
 
 }  // namespace ropekit::gpu

@@ -69,6 +69,9 @@ const char* unfused_stage(const Problem& problem) {
   if (problem.uses(kFractional)) return "the positions are not integers";
   if (problem.uses(kNormAfter)) return "the norm follows the rotation";
   if (problem.uses(kRoundBeforeWeight | kRoundBetween)) return "the norm rounds between its steps";
+  if (problem.uses(kNormOptions &
+                   ~(kLayerNorm | kWeightPerHead | kPartialNorm | kNoWeight | kBias)))
+    return "the epilogue lacks one of the norm's options";
   for (const core::Operand& operand : problem.operands) {
     const core::Norm& norm = operand.norm;
     if (norm.over != core::NormOver::nothing && norm.over != core::NormOver::head)
@@ -131,8 +134,7 @@ const char* unfused_form(const Problem& problem, const core::Projection& project
 }
 
 ProjectionPlan plan_projection(const Problem& problem, const DeviceTraits& device) {
-  const Tile& tile =
-      problem.operands[core::kQ].head_size > kSquareTile.columns ? kWideTile : kSquareTile;
+  const Tile tile = tile_for(problem.operands[core::kQ].head_size);
   const uint32_t height = tile.rows * tile.cluster_rows;
   const uint32_t width = tile.columns * tile.cluster_columns;
   const uint32_t rows = ceil_div(problem.tokens.count, height);
@@ -152,7 +154,7 @@ bool beats_two_steps(const ProjectionPlan& plan, const Problem& problem,
   const auto hidden = static_cast<double>(projection.hidden);
   return problem.tokens.count >= core::kMinFusedTokens &&
          projection.hidden <=
-             (plan.tile == kWideTile ? kMaxWideTileHidden : kMaxSquareTileHidden) &&
+             (plan.tile.columns == 256 ? kMaxWideTileHidden : kMaxSquareTileHidden) &&
          time_of(plan, problem, hidden) * device.multiprocessors <=
              area_of(problem) * (hidden + kSeparatePassTime);
 }

@@ -13,14 +13,13 @@ struct Tile {
   uint32_t columns;
   uint32_t cluster_rows;  // in tiles
   uint32_t cluster_columns;
-
-  bool operator==(const Tile&) const = default;
 };
 
 // Two warp groups take tiles in turn, so one's epilogue runs beside the other's main loop. A tile
-// holds whole heads, so those of 256 need the wide one. Both make a cluster of 128 x 256.
-inline constexpr Tile kSquareTile{128, 128, 1, 2};
-inline constexpr Tile kWideTile{64, 256, 2, 1};
+// holds whole heads, so those of 256 need a wide one. Both make a cluster of 128 x 256.
+constexpr Tile tile_for(uint32_t head_size) {
+  return head_size <= 128 ? Tile{128, 128, 1, 2} : Tile{64, 256, 2, 1};
+}
 
 // The order in which clusters take their tiles: down a band of a few columns, and then down the
 // next. So those that run together cover a near square, which reads the least from memory. The last

@@ -7,7 +7,7 @@
 namespace ropekit::test {
 namespace {
 
-template <class T>
+template <class T, int kHeadSize>
 class HostGemm {
  public:
   HostGemm(const core::Job& job, const core::Projection& projection, gpu::FaultRecord& faults)
@@ -17,7 +17,6 @@ class HostGemm {
         epilogue_{gpu::ProjectionArgs::of(job, projection, &faults)} {}
 
   // A warp has 16 of an instruction's 64 rows. A tile is kMmas instructions.
-  template <int kMmas, int kColumns>
   void run_tile(uint32_t first_row, uint32_t first_column) {
     for (uint32_t warp = 0; warp < 4; ++warp) {
       // One warp past the end is enough to see that such warps store nothing.
@@ -42,6 +41,9 @@ class HostGemm {
   }
 
  private:
+  static constexpr int kMmas = gpu::tile_for(kHeadSize).rows / 64;
+  static constexpr int kColumns = gpu::tile_for(kHeadSize).columns;
+
   // Past the edges, the GPU's loads give zeros.
   [[nodiscard]] float product(uint32_t row, uint32_t column) const {
     if (row >= rows_ || column >= columns_) return 0;
@@ -56,7 +58,7 @@ class HostGemm {
   const core::Projection& projection_;
   uint32_t rows_;
   uint32_t columns_;
-  gpu::ProjectionEpilogue<T> epilogue_;
+  gpu::ProjectionEpilogue<T, kHeadSize> epilogue_;
   HostQuad quad_;
 };
 
@@ -65,21 +67,21 @@ class HostGemm {
 gpu::FaultRecord project_on_host(const core::Job& job, const core::Projection& projection,
                                  const gpu::ProjectionPlan& plan) {
   gpu::FaultRecord faults{};
-  core::with_type<device::BFloat16, device::Float16>(job.problem.dtype, [&]<class T>(T) {
-    HostGemm<T> gemm(job, projection, faults);
-    const gpu::Tile& tile = plan.tile;
-    for (uint32_t index = 0; index < plan.order.count; ++index) {
-      const gpu::TileOrder::Place place = plan.order.at(index);
-      for (uint32_t block = 0; block < tile.cluster_rows * tile.cluster_columns; ++block) {
-        const uint32_t row =
-            (place.row * tile.cluster_rows + block % tile.cluster_rows) * tile.rows;
-        const uint32_t column =
-            (place.column * tile.cluster_columns + block / tile.cluster_rows) * tile.columns;
-        tile == gpu::kSquareTile ? gemm.template run_tile<2, gpu::kSquareTile.columns>(row, column)
-                                 : gemm.template run_tile<1, gpu::kWideTile.columns>(row, column);
-      }
-    }
-  });
+  gpu::with_projection_types(
+      job.problem, [&]<class T, int kHeadSize>(T, std::integral_constant<int, kHeadSize>) {
+        HostGemm<T, kHeadSize> gemm(job, projection, faults);
+        const gpu::Tile& tile = plan.tile;
+        for (uint32_t index = 0; index < plan.order.count; ++index) {
+          const gpu::TileOrder::Place place = plan.order.at(index);
+          for (uint32_t block = 0; block < tile.cluster_rows * tile.cluster_columns; ++block) {
+            const uint32_t row =
+                (place.row * tile.cluster_rows + block % tile.cluster_rows) * tile.rows;
+            const uint32_t column =
+                (place.column * tile.cluster_columns + block / tile.cluster_rows) * tile.columns;
+            gemm.run_tile(row, column);
+          }
+        }
+      });
   return faults;
 }
 
