@@ -23,7 +23,8 @@ struct ParameterGrad {
   int64_t first_column;
   uint32_t size;          // elements for one head
   uint32_t head_size;     // columns for one head
-  uint32_t summed_heads;  // that share each element
+  uint32_t summed_heads;  // that share each element; may be 0
+  Divider by_summed_heads;
 
   // Where `element` has its term of the first of those heads.
   [[nodiscard]] ROPEKIT_INLINE int64_t column_of(int64_t element) const {

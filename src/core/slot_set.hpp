@@ -14,6 +14,7 @@ class SlotSet {
 
   // The table has two to four buckets for each token, so a probe sequence is short.
   static size_t words_for(uint32_t tokens) { return buckets_for(tokens) + ceil_div(tokens, 2U); }
+  static size_t bytes_for(uint32_t tokens) { return words_for(tokens) * sizeof(uint64_t); }
 
   // Every one of the `words` must be kEmpty.
   SlotSet(uint64_t* words, uint32_t tokens)

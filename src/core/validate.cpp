@@ -110,7 +110,7 @@ size_t shift_workspace_bytes(const ropekit_shift& shift) {
   check_tensor(shift.slots, "slots", kIndexTypes, shift.slots.device);
   if (shift.slots.device.type == ROPEKIT_CPU) return 0;
   const uint32_t count = Layout::of_indices(shift.slots, "slots", 0).tokens().count;
-  return SlotSet::words_for(count) * sizeof(uint64_t);
+  return SlotSet::bytes_for(count);
 }
 
 TableOutput validate_table_output(const AngleSource& source, const ropekit_tensor& positions,

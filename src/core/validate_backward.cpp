@@ -54,12 +54,14 @@ ParameterGrad parameter_grad(JobBuilder& builder, OperandIndex index, NamedTenso
   const uint32_t size =
       operand.norm.over == NormOver::unrotated ? operand.visited_unrotated() : operand.head_size;
   const int64_t count = grad.tensor.shape[0] * (grad.tensor.ndim == 2 ? grad.tensor.shape[1] : 1);
+  const uint32_t summed_heads = count == size ? operand.heads : 1;
   return {.grad = parameter_view(grad.tensor, size),
           .count = count,
           .first_column = first_column,
           .size = size,
           .head_size = operand.head_size,
-          .summed_heads = count == size ? operand.heads : 1};
+          .summed_heads = summed_heads,
+          .by_summed_heads = Divider::by(summed_heads)};
 }
 
 }  // namespace

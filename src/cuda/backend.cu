@@ -12,7 +12,7 @@ void rotate(const core::Job& job, const DeviceTraits* traits) {
 void shift(core::Job& job, void* workspace) {
   Queue queue(job);
   if (!has_work(job.problem)) return;
-  const size_t bytes = core::SlotSet::words_for(job.problem.tokens.count) * sizeof(uint64_t);
+  const size_t bytes = core::SlotSet::bytes_for(job.problem.tokens.count);
   schedule_shift(job, workspace != nullptr ? workspace : queue.allocate(bytes), queue);
 }
 

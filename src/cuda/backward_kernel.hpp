@@ -65,7 +65,7 @@ struct BackwardKernel {
       } while (visit.next_step());
     });
 
-    const uint32_t stride = token_block(call, block.grid_size().x) * block.size().z;
+    const uint32_t stride = token_stride(call, block);
     for (uint32_t first = token_block(call, block.index().x) * block.size().z;
          first < call.problem.tokens.count; first += stride) {
       NormPasses<Path> visit(call.problem, call.tiling);
@@ -83,6 +83,11 @@ struct BackwardKernel {
 
   ROPEKIT_INLINE static uint32_t token_block(const Call& call, uint32_t along_x) {
     return call.tiling.row_blocks_along_x.quotient(along_x);
+  }
+
+  template <class Block>
+  ROPEKIT_INLINE static uint32_t token_stride(const Call& call, const Block& block) {
+    return token_block(call, block.grid_size().x) * block.size().z;
   }
 
   ROPEKIT_INLINE static ThreadWork work_of(const Call& call, const ThreadContext& context,
@@ -105,6 +110,7 @@ struct BackwardKernel {
       state.input = state.result_grad = {};
       if (first + context.thread.z < call.problem.tokens.count)
         start(call, context, token_of(context), state);
+      prefetch(call, context, first + token_stride(call, block) + context.thread.z, state.work);
     });
     block.sync();
     block.each_thread([&](const ThreadContext& context, State& state) {
@@ -145,14 +151,30 @@ struct BackwardKernel {
     if (uses(kNormAfter | kMultiPassNorm)) block.sync();
   }
 
+  ROPEKIT_INLINE static auto forward_input(const Call& call, core::Token token,
+                                           const ThreadWork& work) {
+    return Pipe::Address::in(call.inputs[work.operand], token, work.first_head, work.out);
+  }
+
+  // There are no registers for a second token, and few blocks to keep memory busy while one
+  // computes.
+  ROPEKIT_INLINE static void prefetch(const Call& call, const ThreadContext& context,
+                                      uint32_t number, const ThreadWork& work) {
+    if (Path::allows(kGenericLayout) || number >= call.problem.tokens.count || work.heads <= 0)
+      return;
+    const core::Token token = call.problem.tokens.at(number);
+    Pipe(call.problem, work).input(token).prefetch();
+    forward_input(call, token, work).prefetch();
+    Rotations(call, context).prefetch_table_rows(work, token);
+  }
+
   ROPEKIT_INLINE static void start(const Call& call, const ThreadContext& context,
                                    core::Token token, State& state) {
     const ThreadWork& work = state.work;
     state.is_live = work.heads > 0;
     if (state.is_live) {
       state.result_grad = Pipe(call.problem, work).input(token).load();
-      state.input =
-          Pipe::Address::in(call.inputs[work.operand], token, work.first_head, work.out).load();
+      state.input = forward_input(call, token, work).load();
     }
     const Rotations rotations(call, context);
     if (!rotations.computes_rotations()) return;

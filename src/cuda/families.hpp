@@ -172,7 +172,7 @@ struct General : Family<Schedule::throughput, kAnyData, kAllFeatures & ~kShift> 
 };
 
 struct FusedBackward
-    : Family<Schedule::backward, k16BitX8 | kFloatX4, kAnyLookup | kRmsNorm, kNorm> {
+    : Family<Schedule::backward, k16BitX8 | kFloatX4, kAnyLookup | kRmsNorm | kSegments, kNorm> {
   static constexpr const char* kName = "FusedBackward";
 };
 struct GeneralBackward

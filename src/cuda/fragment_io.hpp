@@ -54,6 +54,10 @@ struct FragmentAddress {
     if (core::opaque(uint32_t{is_present && has_second}) != 0) data.second = load_vec(gap);
     return data;
   }
+  ROPEKIT_INLINE void prefetch() const {
+    prefetch_to_l2(elements(0));
+    if (has_second) prefetch_to_l2(elements(gap));
+  }
   ROPEKIT_INLINE void store(const Data& data) const {
     store_vec(0, data.first);
     if (has_second) store_vec(gap, data.second);

@@ -14,6 +14,13 @@ ROPEKIT_INLINE void prefetch([[maybe_unused]] const void* address) {
 #endif
 }
 
+// For data that is read once, and not soon.
+ROPEKIT_INLINE void prefetch_to_l2([[maybe_unused]] const void* address) {
+#if defined(__CUDA_ARCH__)
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
 // Has the compiler compute `value` here, and not where it is first used.
 template <class T>
 ROPEKIT_INLINE void compute_now([[maybe_unused]] T value) {

@@ -56,6 +56,21 @@ class SharedRotations {
     if (axis < positions.axis_count) prefetch(positions.given.at(token, axis));
   }
 
+  // Only where it takes no load to know the rows.
+  ROPEKIT_INLINE void prefetch_table_rows(const ThreadWork& work, core::Token token) const {
+    if (!uses(kTables) || uses(kPositions | kOffsets | kCuSeqlens)) return;
+    if (context_.thread.y != 0 || !has_pairs(work)) return;
+    const core::TokenInfo info = core::lookup<core::FastPath<0>>(call_.problem).locate(token);
+    const core::TableCell cell =
+        core::table_cell<Path>(call_.problem, info, 0, fragment(work) * kWidth);
+    const uint32_t bytes =
+        call_.problem.tables[0].cos.dtype == ROPEKIT_FLOAT32 ? sizeof(float) : sizeof(T);
+    for (const uint32_t column : {cell.column, cell.column + call_.problem.columns.partner_step}) {
+      prefetch_to_l2(cell.cos_row + column * bytes);
+      prefetch_to_l2(cell.sin_row + column * bytes);
+    }
+  }
+
   ROPEKIT_INLINE void find(const ThreadWork& work, const core::TokenInfo& info,
                            uint64_t frequency) const {
     uint32_t pair = first_pair();

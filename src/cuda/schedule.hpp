@@ -54,7 +54,7 @@ template <class Queue>
 const char* schedule_shift(core::Job& job, void* workspace, Queue& queue) {
   const uint32_t count = job.problem.tokens.count;
   const core::SlotSet set(static_cast<uint64_t*>(workspace), count);
-  queue.fill_bytes(workspace, 0xff, core::SlotSet::words_for(count) * sizeof(uint64_t));
+  queue.fill_bytes(workspace, 0xff, core::SlotSet::bytes_for(count));
   constexpr uint32_t kThreads = SlotSetKernel::kMaxThreads;
   queue.template launch<SlotSetKernel>({{core::ceil_div(count, kThreads)}, {kThreads}},
                                        {job.problem, set, queue.faults()});
@@ -75,16 +75,22 @@ template <class Real, class Queue>
 void schedule_parameter_grads(const core::NormBackward& backward, Queue& queue) {
   using Kernel = ParameterGradKernel<Real>;
   int64_t elements = 0;
+  uint32_t terms = 1;
   uint32_t parameters = 0;
   for (uint32_t index = 0; index < core::kParameterCount; ++index) {
-    elements = std::max(elements, backward.parameters[index].count);
-    if (backward.parameters[index].count > 0) parameters = index + 1;
+    const core::ParameterGrad& parameter = backward.parameters[index];
+    if (parameter.count == 0) continue;
+    elements = std::max(elements, parameter.count);
+    terms = std::max(terms, backward.workspace.rows * parameter.summed_heads);
+    parameters = index + 1;
   }
   if (elements == 0) return;
   const auto blocks = static_cast<uint32_t>(core::ceil_div<int64_t>(elements, Kernel::kColumns));
-  queue.template launch<Kernel>({{blocks, parameters},
-                                 {Kernel::kColumns, Kernel::kLanes},
-                                 Kernel::kMaxThreads * sizeof(Real)},
+  const uint32_t lanes =
+      std::min(Kernel::kMaxLanes,
+               Kernel::kFanIn * core::ceil_div(terms, Kernel::kFanIn * Kernel::kLoadsInFlight));
+  const uint32_t shared_bytes = Kernel::kColumns * lanes * sizeof(Real);
+  queue.template launch<Kernel>({{blocks, parameters}, {Kernel::kColumns, lanes}, shared_bytes},
                                 backward);
 }
 

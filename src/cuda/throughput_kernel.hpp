@@ -46,7 +46,8 @@ struct ThroughputKernel {
         sum_norm_groups<T, kWidth, kHeads, false>(
             call, block, visit, [&](const ThreadContext& context, const State&, int) {
               Rotations::prevent_register_caching();
-              static_assert(!kHasOwnTables || !Path::allows(kNormAfter), "which alone calls this");
+              static_assert(!kHasOwnTables || !Path::allows(kNormAfter),
+                            "a norm after the rotation needs shared rotations");
               return [&](int pair) { return Rotations(call, context)(pair); };
             });
       }
