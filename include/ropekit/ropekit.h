@@ -13,7 +13,7 @@
 
 #include "ropekit/device/frequencies.h"
 
-#define ROPEKIT_VERSION "0.1.0"
+#define ROPEKIT_VERSION "0.2.0"
 
 #if defined(__GNUC__)
 #define ROPEKIT_API __attribute__((visibility("default")))
