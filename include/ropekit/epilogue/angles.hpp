@@ -30,26 +30,24 @@ class LaneFrequencies {
     return kept;
   }
 
-  // This is device::phase_at, but for the product of the two low words. That is less than a turn,
-  // so float32 holds it well enough; and beside a running wgmma, a wide integer product takes about
-  // 20 cycles.
   [[nodiscard]] ROPEKIT_INLINE device::CosSin<float> cos_sin(int i, int64_t position) const {
-    constexpr auto kRadiansPerUnit = static_cast<float>(6.283185307179586 / 0x1p64);
-    const auto low = static_cast<uint32_t>(position);
-    const auto high = static_cast<uint32_t>(position >> 32);
-    const auto low_turns = static_cast<uint32_t>(turns_[i]);
-    const auto high_turns = static_cast<uint32_t>(turns_[i] >> 32);
-    const float radians = device::detail::multiply_add(
-        static_cast<float>(low) * kRadiansPerUnit, static_cast<float>(low_turns),
-        device::detail::radians_of(low * high_turns + high * low_turns));
-#if defined(__CUDA_ARCH__)
-    return {__cosf(radians), __sinf(radians)};
-#else
-    return {::cosf(radians), ::sinf(radians)};
-#endif
+    return device::fast_cos_sin_of_phase(phase_at(position, turns_[i]));
   }
 
  private:
+  // device::phase_at, word by word. Its 64-bit product would make a kernel spill registers.
+  ROPEKIT_INLINE static uint32_t phase_at(int64_t position, uint64_t turns) {
+#if defined(__CUDA_ARCH__)
+    const auto low = static_cast<uint32_t>(position);
+    const auto high = static_cast<uint32_t>(position >> 32);
+    const auto low_turns = static_cast<uint32_t>(turns);
+    const auto high_turns = static_cast<uint32_t>(turns >> 32);
+    return __umulhi(low, low_turns) + low * high_turns + high * low_turns;
+#else
+    return device::phase_at(position, turns);
+#endif
+  }
+
   // A lane has two of every eight pairs. Pair i is entry own + rest of the window, in two terms so
   // that the second is an instruction's constant offset.
   template <class Body>
