@@ -15,14 +15,19 @@ using core::Problem;
 constexpr int64_t kTmaAlignment = 16;
 constexpr int64_t kMaxTmaStride = int64_t{1} << 40;
 
-// A time is the hidden size at which a tile's main loop takes as long. The first two are fitted on
-// an H200, so that a close call goes to two steps. The third is an estimate.
-constexpr double kSeparatePassTime = 275;  // the usual pass over a tile
-constexpr double kEpilogueTime = 1000;
+// A time is the hidden size at which cuBLAS takes as long for a tile of 128 x 128. They are fitted
+// on an H200, whose faster memory favours two steps. The last one is an estimate.
+constexpr double kSeparatePassTime = 450;  // the usual pass over a tile
+constexpr double kSecondLaunchTime = 400;
+constexpr double kEpilogueTime = 1100;
 constexpr double kFurtherAxisTime = 500;  // each takes a pass of the rotation
 
-// On an H100, cuBLAS's larger tiles are up to 1.17 times as fast as the square one, and 1.28 times
-// as fast as the wide one. Past these hidden sizes, that was seen to outweigh the pass saved.
+// The main loop's usual time over cuBLAS's, whose tiles are larger.
+constexpr double kSquareTileSlowdown = 1.05;
+constexpr double kWideTileSlowdown = 1.14;
+
+// At worst those are 1.17 and 1.28 on an H100. Past these hidden sizes, that was seen to outweigh
+// the pass saved.
 constexpr int64_t kMaxSquareTileHidden = 4096;
 constexpr int64_t kMaxWideTileHidden = 2048;
 
@@ -88,11 +93,14 @@ const char* unfused_stage(const Problem& problem) {
   return nullptr;
 }
 
+bool is_wide(const Tile& tile) { return tile.columns > tile.rows; }
+
 // An epilogue hides behind a main loop that is at least as long, and the last one behind nothing.
 double time_of(const ProjectionPlan& plan, const Problem& problem, double hidden) {
   const int32_t axes = problem.uses(kAxes) ? problem.positions.axis_count : 1;
   const double epilogue = kEpilogueTime + (axes - 1) * kFurtherAxisTime;
-  return ceil_div(plan.order.count, plan.clusters) * std::max(hidden, epilogue) + epilogue;
+  const double main_loop = hidden * (is_wide(plan.tile) ? kWideTileSlowdown : kSquareTileSlowdown);
+  return ceil_div(plan.order.count, plan.clusters) * std::max(main_loop, epilogue) + epilogue;
 }
 
 // In tiles of 128 x 128.
@@ -152,11 +160,10 @@ ProjectionPlan plan_projection(const Problem& problem, const DeviceTraits& devic
 bool beats_two_steps(const ProjectionPlan& plan, const Problem& problem,
                      const core::Projection& projection, const DeviceTraits& device) {
   const auto hidden = static_cast<double>(projection.hidden);
+  const double waves = area_of(problem) / device.multiprocessors;
   return problem.tokens.count >= core::kMinFusedTokens &&
-         projection.hidden <=
-             (plan.tile.columns == 256 ? kMaxWideTileHidden : kMaxSquareTileHidden) &&
-         time_of(plan, problem, hidden) * device.multiprocessors <=
-             area_of(problem) * (hidden + kSeparatePassTime);
+         projection.hidden <= (is_wide(plan.tile) ? kMaxWideTileHidden : kMaxSquareTileHidden) &&
+         time_of(plan, problem, hidden) <= waves * (hidden + kSeparatePassTime) + kSecondLaunchTime;
 }
 
 }  // namespace ropekit::gpu

@@ -206,6 +206,8 @@ TEST(ProjectionPlan, APrefillIsFusedAndFillsTheGpuButADecodeStepIsNot) {
   }
 }
 
+TEST(ProjectionPlan, APromptOfFourWavesIsFused) { EXPECT_TRUE(Described(2048, 1024, 16).plan()); }
+
 // Each of these was measured to lose, but for the last, where no main loop hides the epilogue.
 TEST(ProjectionPlan, FewWavesAnEmptyLastWaveOrAShortMainLoopTakeTwoSteps) {
   EXPECT_FALSE(Described(512, 1024, 16).plan());
