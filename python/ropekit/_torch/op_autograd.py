@@ -65,14 +65,18 @@ def _record(call: Call) -> Any:
 
 
 def _rotate_kernel(*values: Any) -> Any:
-    call = ROTATE.call_of(values)
     if onnx.is_exporting():
-        return ops.padded(*onnx.rotate(call, onnx.built_constant))
-    results = list(_record(call) if need_gradient(values) else _run_below_autograd(call))
+        return ops.padded(*onnx.rotate(ROTATE.call_of(values), onnx.built_constant))
+    # A compiled program comes here at each call, so that case builds no Call.
+    if need_gradient(values):
+        results = list(_record(ROTATE.call_of(values)))
+    else:
+        results = list(below_autograd(ops.rotate_op, *values))
     if not _have_tangent(values):
         return tuple(results)
 
     # Function.jvp would run with forward mode off, and so give zeros for a jvp of a jvp.
+    call = ROTATE.call_of(values)
     duals = {name: _unpack(getattr(call, name)) for name in INPUTS}
     primals = replace(call, {name: dual[0] for name, dual in duals.items()})
     tangents = replace(call, {name: dual[1] for name, dual in duals.items()})
@@ -136,12 +140,11 @@ def _write_below_autograd(op: Any, values: Sequence[Any], written: slice) -> Any
 
 
 def _write_kernel(*values: Any) -> None:
-    call = WRITE.call_of(values)
     if onnx.is_exporting():
-        onnx.rotate(call, onnx.built_constant)
+        onnx.rotate(WRITE.call_of(values), onnx.built_constant)
     elif not need_gradient(values) and not _have_tangent(values):
         _write_below_autograd(ops.write_op, values, slice(4))
-    elif call.k_cache is not None or not call.inplace:
+    elif (call := WRITE.call_of(values)).k_cache is not None or not call.inplace:
         refuse_gradient("out" if call.k_cache is None else "store")
     else:
         write_by_copy(call)
