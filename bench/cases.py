@@ -253,9 +253,10 @@ def _gpu_cases() -> Iterator[Case]:
         yield case("models", f"{name}-forward", tokens, **model)
         if "sequences" in fields:
             yield case("models", f"{name}-decode", fields["sequences"], **model)
-        if name in _COMPILED_MODELS:
-            short = model | {"layers": 2, "compiled": True}  # since compiling takes long
-            yield case("models-compiled", f"{name}-compiled", tokens, **short)
+        # Two depths tell the cost of a call from the gain of a layer.
+        for layers in (2, 8) if name in _COMPILED_MODELS else ():
+            compiled = model | {"layers": layers, "compiled": True}
+            yield case("models-compiled", f"{name}-compiled-{layers}-blocks", tokens, **compiled)
         yield case("models", f"{name}-training", tokens, **model, mode="training", peak_memory=True)
 
     for shapes, counts in (
