@@ -16,7 +16,7 @@ constexpr int64_t kTmaAlignment = 16;
 constexpr int64_t kMaxTmaStride = int64_t{1} << 40;
 
 // A time is the hidden size at which cuBLAS takes as long for a tile of 128 x 128. They are fitted
-// on an H200, whose faster memory favours two steps. The last one is an estimate.
+// on an H100 and an H200, so that a close call goes to two steps. The last one is an estimate.
 constexpr double kSeparatePassTime = 450;  // the usual pass over a tile
 constexpr double kSecondLaunchTime = 400;
 constexpr double kEpilogueTime = 1100;
@@ -24,7 +24,7 @@ constexpr double kFurtherAxisTime = 500;  // each takes a pass of the rotation
 
 // The main loop's usual time over cuBLAS's, whose tiles are larger.
 constexpr double kSquareTileSlowdown = 1.05;
-constexpr double kWideTileSlowdown = 1.14;
+constexpr double kWideTileSlowdown = 1.18;
 
 // At worst those are 1.17 and 1.28 on an H100. Past these hidden sizes, that was seen to outweigh
 // the pass saved.

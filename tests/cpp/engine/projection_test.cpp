@@ -212,6 +212,7 @@ TEST(ProjectionPlan, APromptOfFourWavesIsFused) { EXPECT_TRUE(Described(2048, 10
 TEST(ProjectionPlan, FewWavesAnEmptyLastWaveOrAShortMainLoopTakeTwoSteps) {
   EXPECT_FALSE(Described(512, 1024, 16).plan());
   EXPECT_FALSE(Described(1100, 4096, 32).plan());
+  EXPECT_FALSE(Described(2048, 2048, 4, 256).plan());
   EXPECT_FALSE(Described(8192, 256, 16).plan());
 }
 
