@@ -1,5 +1,6 @@
 import json
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,13 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
         if item.get_closest_marker("slow") and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip(reason="runs with --slow"))
+
+
+def pytest_runtest_setup():
+    """Several processes share the GPU, so none keeps the gigabytes of an earlier test."""
+    torch = sys.modules.get("torch")
+    if HAS_GPU and torch and torch.cuda.memory_reserved() > 2**31:
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture

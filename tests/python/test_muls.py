@@ -141,7 +141,9 @@ def test_an_expanded_input_and_a_large_one(device):
 
 
 @pytest.mark.gpu
-def test_more_than_2_to_the_31_elements():
+def test_more_than_2_to_the_31_elements(route):  # noqa: F811
+    if route == "pytorch":
+        pytest.skip("its int64 temporaries would fill the GPU, and its indexing is PyTorch's")
     x = torch.ones(2**31 + 11, dtype=torch.int16, device="cuda")
     muls(x, 3, out=x)
     assert x.min() == x.max() == 3
