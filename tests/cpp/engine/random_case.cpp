@@ -290,7 +290,9 @@ class Generator : PositionDrawer {
     if (random_.percent(70)) shift.delta = random_.between(-most, most);
     const int64_t count = element_count(shift.slots);
     const bool conflicts = faulty(15);
-    for (int64_t repeats = random_.percent(50) ? count / 2 : 0; repeats > 0; --repeats) {
+    // Expanded deltas can conflict by accident, and a call with no heads must have no fault.
+    const bool has_repeats = random_.percent(50) && q_.count > 0;
+    for (int64_t repeats = has_repeats ? count / 2 : 0; repeats > 0; --repeats) {
       const Index from = nth_index(shift.slots, random_.between(0, count - 1));
       const Index to = nth_index(shift.slots, random_.between(0, count - 1));
       test_.memory.set(shift.slots, to, test_.memory.get(shift.slots, from));
