@@ -52,7 +52,8 @@ def takes_op(projection: Projection) -> bool:
 def project(projection: Projection) -> Results:
     q, k, v = projection.empty_results()
     call = schemas.checked(replace(projection.record(), {"q_out": q, "k_out": k}))
-    project_op(*projection.product[1:], v, *WRITE.arguments_of(call))
+    _, *own = projection.product  # before 2.9, Dynamo can't slice a NamedTuple
+    project_op(*own, v, *WRITE.arguments_of(call))
     return q, k, v
 
 
